@@ -16,11 +16,10 @@ import sys
 import tempfile
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
-from tailrace_kernels.interface import Fp8Matrix, HeadNorms, LayerNorm, RaggedBatch, SamplingBatch
-from tailrace_kernels.low_rank import LowRankGroup
+from tailrace_kernels.interface import Fp8Matrix, HeadNorms, LayerNorm, RaggedBatch
+from tests.kernels.triton_options import run_request_options
 
 SHARED_MEMORY_LIMITS = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # sm_86 has less than sm_80's 163 KiB
 TARGETS = 80, 90
@@ -136,13 +135,8 @@ def run_layer(kernels, shape, sequences, query_length, misalignment=0):
         )
         if kernels.gpu.multiplies_fp8:
             kernels.linear(empty(tokens, inputs), (Fp8Matrix(values, scales, group, group, input_scale),))
-    terms = np.array([[[0, 8 * sequences, 0, shape.hidden]]])
-    kernels.low_rank([LowRankGroup(empty(1), terms, np.arange(tokens))])(hidden, hidden, 0)
-    logits = kernels.logits(hidden, empty(shape.vocabulary, shape.hidden))[misalignment:]
-    floats, integers = indices(len(logits), torch.float32), indices(len(logits))
-    seeds = indices(len(logits), torch.int64)
-    kernels.sample(logits, SamplingBatch(floats, floats, integers, floats, seeds, integers, all_greedy=False))
-    kernels.top_logprobs(logits, integers, sequences % 17)
+    kernels.logits(hidden, empty(shape.vocabulary, shape.hidden))
+    run_request_options(kernels, shape, sequences, tokens, misalignment)
 
 
 def compile_layer(capability, dtype, shape, options, only):
