@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from tailrace.producer.sync_client import Client, Stream
     from tailrace.wire.envelope import WireLimits
 
+# The build reads the version from here, so a checkout that was never installed knows it too.
+__version__ = "0.1.0"
+
 # Loaded on first use, so that importing the message types brings in neither Redis, asyncio nor NumPy.
 _LAZY_MODULES = {
     "AsyncClient": "tailrace.producer.async_client",

@@ -6,11 +6,11 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from cyclopts import App, CycloptsError
 from cyclopts.config import Env
 
+from tailrace import __version__
 from tailrace.errors import TailraceError
 from tailrace.redis_io.url import redact
 from tailrace.safe_text import for_terminal
@@ -40,7 +40,7 @@ def build_app() -> App:
     app = App(
         name="tailrace",
         help="Language-model inference behind Redis streams.",
-        version=lambda: version("tailrace"),
+        version=__version__,
         config=Env("TAILRACE_", command=False),
     )
     for order, (name, (import_path, summary)) in enumerate(_COMMANDS.items()):

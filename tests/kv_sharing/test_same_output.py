@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+import tailrace
 from tailrace.errors import TailraceError
 from tailrace.messages import StructuredOutputs
 from tailrace_engine import Engine, EngineConfig
@@ -129,6 +130,7 @@ def test_nothing_is_shared_across_versions_of_the_code_that_computes(rig, store,
     rig.one(sampled(PROMPT), rig.core(**through(store.url)))
     version = importlib.metadata.version
     monkeypatch.setattr(importlib.metadata, "version", lambda name: version(name) + "1" * (name == library))
+    monkeypatch.setattr("tailrace.__version__", tailrace.__version__ + "1" * (library == "tailrace"))
     assert rig.one(sampled(PROMPT), rig.core(**through(store.url))).usage.cached_tokens == 0
 
 

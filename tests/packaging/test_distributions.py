@@ -4,6 +4,7 @@ Every other test imports the source tree with all extras installed, so it would 
 wheel, or an import that `pyproject.toml` does not provide for.
 """
 
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -149,3 +150,25 @@ def test_extras_provide_for_every_module_of_their_part(wheel, tmp_path, extras, 
     assert modules
     answer = Installation(tmp_path, wheel, extras).python(f"import {', '.join(modules)}")
     assert answer.returncode == 0, answer.stderr
+
+
+def test_a_checkout_that_was_never_installed_runs_and_has_the_version_of_the_wheel(
+    wheel, tmp_path, tiny_model
+):
+    checkout = Installation(tmp_path, wheel, ["worker"])
+    version = checkout.project.version
+    [package_metadata] = checkout.packages.glob("tailrace-*.dist-info")
+    shutil.rmtree(package_metadata)
+    assert checkout.python("from tailrace.cli import main; main()", "--version").stdout.strip() == version
+    program = """
+import sys
+from tailrace_engine import Engine, EngineConfig
+from tailrace_engine.checkpoint import resolve
+from tailrace_engine.parallel.rank import shared_settings
+
+config = EngineConfig(model=sys.argv[1], device="cpu", kernels="reference", kv_host_bytes=2**20)
+Engine(config)
+print(shared_settings(resolve(config.model, None, False), config)["Tailrace's version"])
+"""
+    answer = checkout.python(program, tiny_model)
+    assert answer.stdout.strip() == version, answer.stderr

@@ -11,7 +11,6 @@ import subprocess
 import tempfile
 import time
 import zlib
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,7 @@ import redis
 from transformers import AutoTokenizer
 
 from benchmarks.adapters import save_random_adapter
-from tailrace import Client, WireLimits
+from tailrace import Client, WireLimits, __version__
 from tailrace.keys import QueueKeys
 from tailrace_engine.checkpoint import resolve
 from tests.stored_formats import snapshots, stalling_core
@@ -205,4 +204,4 @@ def record(folder):
 
 
 if __name__ == "__main__":
-    record(Path(__file__).resolve().with_name(version("tailrace")))
+    record(Path(__file__).resolve().with_name(__version__))

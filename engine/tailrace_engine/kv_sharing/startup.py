@@ -5,6 +5,7 @@ import pkgutil
 
 from msgspec.structs import replace
 
+import tailrace
 from tailrace.errors import TailraceError
 from tailrace_engine.checkpoint import Checkpoint
 from tailrace_engine.config import EngineConfig
@@ -28,7 +29,7 @@ def connect(
         raise TailraceError(f"--kv-buffer-bytes must hold two blocks, which is {2 * block_bytes} bytes here")
     connector = _connector(config, block_bytes, host_bytes)
     scope = (
-        (VERSION, *map(importlib.metadata.version, ("tailrace", "torch", "transformers"))),
+        (VERSION, tailrace.__version__, *map(importlib.metadata.version, ("torch", "transformers"))),
         (checkpoint.name, checkpoint.revision, checkpoint.trusted, config.quantization),
         (kernels.name, kv.device.type, kernels.dtype, config.deterministic),
         (kv.dtype, kv[:, 0].shape, kernels.block_size, runner.model.kv_part),

@@ -5,13 +5,13 @@ are held once and tokens are drawn beside the scheduler.
 """
 
 import dataclasses
-import importlib.metadata
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+import tailrace
 from tailrace_engine.checkpoint import Checkpoint
 from tailrace_engine.config import EngineConfig
 from tailrace_engine.execution.runner import ModelRunner
@@ -33,7 +33,7 @@ _MUST_AGREE = (
 def shared_settings(checkpoint: Checkpoint, config: EngineConfig) -> dict[str, Any]:
     flags = {"--" + name.replace("_", "-"): getattr(config, name) for name in _MUST_AGREE}
     having = {"having a GPU": first_gpu(config) is not None, "having a KV store": config.has_kv_store}
-    version = importlib.metadata.version("tailrace")
+    version = tailrace.__version__
     return {"Tailrace's version": version, "the model's revision": checkpoint.revision, **having, **flags}
 
 
