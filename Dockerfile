@@ -21,13 +21,15 @@ RUN pip install "/usr/src/tailrace[gateway]"
 USER 10001:10001
 CMD ["gateway"]
 
-# torch's own packages bring CUDA, and the host brings the driver. Triton compiles its launchers with gcc.
+# torch's own packages bring CUDA 13, and the host brings a driver, 580 or newer. Triton's launchers need gcc.
 FROM base AS gpu
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 ARG TORCH_VERSION=2.13.0
 RUN pip install "torch==${TORCH_VERSION}"
+# A worker that finds no usable GPU then stops, where it would otherwise take the CPU.
+ENV TAILRACE_EXPECT_GPU=1
 COPY . /usr/src/tailrace
 RUN pip install "/usr/src/tailrace[worker,gateway,tracing]"
 USER 10001:10001

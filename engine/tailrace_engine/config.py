@@ -29,13 +29,13 @@ class EngineConfig:
     trust_remote_code: bool = False
     """Run Python code that comes with the checkpoint, for a model or tokenizer that transformers lacks."""
     device: str = "auto"
-    """`cpu`, `cuda` or `cuda:N`. `auto` picks CUDA when present."""
+    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one, and stops if torch cannot use it."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Of activations and the KV cache. `auto` is float32 on a CPU and 16 bits on a GPU."""
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     """`fp8` keeps keys and values in 8 bits on a GPU, for twice the tokens at some cost in accuracy."""
     deterministic: bool = False
-    """Batch-invariant kernels on a GPU, so a resumed request gives the same bytes. A CPU always has them."""
+    """A batch-invariant matrix product on a GPU, so a resumed request gives the same bytes, as on a CPU."""
     kernels: Literal["auto", "cpu", "triton", "reference"] = "auto"
     """The kernel back end. `reference` is plain torch, for checking only."""
     quantization: Literal["int8"] | None = None
@@ -75,7 +75,7 @@ class EngineConfig:
     run_ahead: bool | None = None
     """Launch each step before reading the last one's tokens. Unset is on for a GPU."""
     cuda_graphs: bool | None = None
-    """Replay decode steps as CUDA graphs. Unset is on for a GPU. A CPU only pads its batches as they do."""
+    """Replay padded steps of up to 512 tokens as CUDA graphs. Unset is on for a GPU. A CPU only pads."""
     ngram_speculation: bool = False
     """Guess tokens from repeats in the context, and check several in one step. The output is unchanged."""
     draft_model: str | None = None

@@ -1,5 +1,6 @@
 """compose.yaml without Docker: its services run as plain processes, on a small random model."""
 
+import itertools
 import json
 import re
 
@@ -112,3 +113,19 @@ def test_each_gpu_worker_is_the_worker_on_a_gpu_of_its_own_and_prometheus_finds_
         differences = set(worker["environment"].items()) ^ set(on_cpu["environment"].items())
         assert differences == {("TAILRACE_DEVICE", "cuda"), ("TAILRACE_THREADS", "2")}
     assert len(on_gpus) == 2
+
+
+def test_every_worker_gets_the_settings_that_the_docs_say_it_gets():
+    lines = (REPOSITORY / "docs/deployment.md").read_text().splitlines()
+    rows = [line.split("|")[1] for line in lines if "Passed to every worker" in line]
+    given = dict.fromkeys(re.findall(r"`(\w+)`", " ".join(rows)), "given")
+    assert "TAILRACE_DETERMINISTIC" in given
+    for service in read_services(SECRETS | given).values():
+        if service.get("command") == ["worker"]:
+            assert given.items() <= service["environment"].items()
+
+
+def test_only_the_gpu_image_insists_on_a_gpu():
+    stages = re.split(r"^FROM .* AS (\w+)$", (REPOSITORY / "Dockerfile").read_text(), flags=re.M)
+    insisting = [name for name, body in itertools.pairwise(stages) if "ENV TAILRACE_EXPECT_GPU=1" in body]
+    assert insisting == ["gpu"]

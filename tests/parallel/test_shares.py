@@ -79,7 +79,7 @@ def test_every_layer_is_in_one_stage_and_every_stage_has_one(model, stages):
         ({"pipeline_parallel": 6}, "--pipeline-parallel is 6, but the model has only 5 layers"),
         ({"tensor_parallel": 3}, "4 attention heads and 2 KV heads evenly: use 1 or 2 or 4"),
         ({"tensor_parallel": 0}, "--tensor-parallel must be at least 1"),
-        ({"pipeline_parallel": 2, "device": "cuda:99"}, "need a GPU each, from cuda:99"),
+        ({"pipeline_parallel": 2, "device": "cuda:99"}, "cuda:99, but torch"),
     ],
 )
 def test_an_impossible_split_is_refused_with_the_reason(model, options, reason):

@@ -3,6 +3,7 @@
 import importlib.metadata
 import pkgutil
 
+import torch
 from msgspec.structs import replace
 
 import tailrace
@@ -31,7 +32,7 @@ def connect(
     scope = (
         (VERSION, tailrace.__version__, *map(importlib.metadata.version, ("torch", "transformers"))),
         (checkpoint.name, checkpoint.revision, checkpoint.trusted, config.quantization),
-        (kernels.name, kv.device.type, kernels.dtype, config.deterministic),
+        (*computed_by(kernels), config.deterministic),
         (kv.dtype, kv[:, 0].shape, kernels.block_size, runner.model.kv_part),
     )
     seconds = rehearsal.seconds_per_token(runner.model, kernels, runner.info, telling_prefill(runner.info))
@@ -39,6 +40,17 @@ def connect(
     runner.transfers = Transfers(kernels, kv, connector, stopwatch, repr(scope).encode(), window)
     runner.transfers.probe()
     runner.info = replace(runner.info, transfer_blocks=window)
+
+
+def computed_by(kernels: Kernels) -> tuple[object, ...]:
+    """What a block's bits depend on in a back end. Tiles differ by card, and code by Triton's release."""
+    device = kernels.device
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    if kernels.name == "triton":
+        import triton
+
+        return kernels.name, triton.__version__, hardware, kernels.dtype
+    return kernels.name, hardware, kernels.dtype
 
 
 def _connector(config: EngineConfig, block_bytes: int, host_bytes: int) -> KVConnector:

@@ -14,6 +14,7 @@ import torch
 import tailrace
 from tailrace_engine.checkpoint import Checkpoint
 from tailrace_engine.config import EngineConfig
+from tailrace_engine.execution.device_choice import choose_gpu
 from tailrace_engine.execution.runner import ModelRunner
 from tailrace_engine.execution.startup import start_runner
 from tailrace_engine.parallel import plans
@@ -39,9 +40,7 @@ def shared_settings(checkpoint: Checkpoint, config: EngineConfig) -> dict[str, A
 
 def first_gpu(config: EngineConfig) -> int | None:
     """The number of the GPU of a host's first rank."""
-    kind, _, number = config.device.partition(":")
-    wants_gpu = kind == "cuda" or (config.device == "auto" and torch.cuda.is_available())
-    return int(number or 0) if wants_gpu and (number or "0").isdecimal() else None
+    return choose_gpu(config.device)
 
 
 def _own_config(config: EngineConfig, place: Place) -> EngineConfig:
