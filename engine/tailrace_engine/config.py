@@ -38,6 +38,8 @@ class EngineConfig:
     """A batch-invariant matrix product on a GPU, so a resumed request gives the same bytes, as on a CPU."""
     kernels: Literal["auto", "cpu", "triton", "reference"] = "auto"
     """The kernel back end. `reference` is plain torch, for checking only."""
+    check_kernels: bool | None = None
+    """Compare Triton kernels with plain torch at start, and stop if they differ. Unset is on for a GPU."""
     quantization: Literal["int8"] | None = None
     """Quantize weights at load, on a CPU."""
     threads: int | None = None

@@ -18,6 +18,7 @@ from tailrace_engine.execution.backend import start_kernels
 from tailrace_engine.execution.decode_graphs import can_capture
 from tailrace_engine.execution.encoder_runner import EncoderRunner
 from tailrace_engine.execution.features import features_for, later_device_bytes, most_sequences
+from tailrace_engine.execution.kernel_check import KernelCheck
 from tailrace_engine.execution.runner import ModelRunner
 from tailrace_engine.kv_sharing.startup import connect
 from tailrace_engine.models import Model, load_model
@@ -43,12 +44,14 @@ def start_runner(
     load = load or partial(load_model, trust_remote_code=config.trust_remote_code)
     with _needing_memory("the weights", "use a smaller model, or another --device or --dtype"):
         kernels = start_kernels(checkpoint, config)
-        model = load(Path(checkpoint.folder), kernels, config.max_model_len)
+        check = KernelCheck(kernels, config)
+        model = check.load(partial(load, Path(checkpoint.folder), kernels, config.max_model_len))
     _check_context(model.context_limit, config)
 
     on_cpu = kernels.device.type == "cpu"
     info, graphs = _info_without_cache(model, kernels, config), _uses_graphs(model, kernels, config)
     with _needing_memory("the largest step", "lower --max-step-tokens or --max-seqs"):
+        check.run(info)
         swap_is_faster = rehearsal.swap_is_faster(model, kernels, info)
         host_bytes = host_memory.available_bytes() // local_ranks
         if on_cpu:
@@ -78,7 +81,8 @@ def start_runner(
 def start_encoder(checkpoint: Checkpoint, config: EngineConfig) -> EncoderRunner:
     with _needing_memory("the model", "use a smaller one, or a lower --max-model-len"):
         kernels = start_kernels(checkpoint, config)
-        model = Bert(checkpoint, kernels)
+        check = KernelCheck(kernels, config)
+        model = check.load(partial(Bert, checkpoint, kernels))
         _check_context(model.context_limit, config)
         max_seqs = config.max_seqs or _ENCODER_SEQS[kernels.device.type]
         context_limit = config.max_model_len or model.context_limit
@@ -96,6 +100,7 @@ def start_encoder(checkpoint: Checkpoint, config: EngineConfig) -> EncoderRunner
             hidden_size=model.hidden_size,
             generates=False,
         )
+        check.run(info)
         return EncoderRunner(model, kernels.device, info)
 
 

@@ -18,7 +18,7 @@ from tailrace_engine.text.tokenizer import Tokenizer
 
 _SHARED_OPTIONS = (
     *("trust_remote_code", "device", "dtype", "kv_cache_dtype", "kernels", "quantization", "threads"),
-    *("max_seqs", "max_step_tokens", "cuda_graphs"),
+    *("max_seqs", "max_step_tokens", "cuda_graphs", "check_kernels"),
 )
 
 

@@ -1,0 +1,301 @@
+"""The check at start passes every kind of model on correct kernels, and refuses planted faults."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from tailrace.errors import TailraceError
+from tailrace_engine import Engine, EngineConfig
+from tailrace_engine.checkpoint import Checkpoint
+from tailrace_engine.execution import kernel_check, startup
+from tailrace_engine.models import load_model, whisper
+from tailrace_engine.parallel.split import split_model
+from tailrace_engine.parallel.stage import load_share
+from tailrace_kernels import self_check
+from tailrace_kernels.reference import ReferenceKernels
+from tailrace_kernels.self_check import kv_cache, products
+from tailrace_kernels.triton import TritonKernels
+from tests.pooling.conftest import save_random
+from tests.speech import test_on_triton as small_whisper
+from tests.support.checkpoints import VOCABULARY, save_random_decoder
+from tests.support.fp8_checkpoints import save_fp8
+from tests.support.images import save_random_smolvlm
+from tests.support.interpreter import DEVICE, INTERPRETED, multiply_in_order, quiet_interpreter
+
+pytestmark = quiet_interpreter
+CPU = torch.device("cpu")
+SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 32, "intermediate_size": 48}
+
+
+class CheckedError(Exception):
+    """Ends a start once its check has passed, since the interpreter would take long over the rest."""
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    """Starts a model on Triton, and gives the names of the cases that passed."""
+    if INTERPRETED:
+        for name, size in {"LONG_CONTEXT": 20, "_CHUNK": 5, "_SHORT_CONTEXT": 3}.items():
+            monkeypatch.setattr(kv_cache, name, size)
+        monkeypatch.setattr(products, "ROW_COUNTS", (1, 3))
+    find_faults, run = self_check.find_faults, kernel_check.KernelCheck.run
+    names = []
+
+    def noting(kernels, cases, **options):
+        names.extend(map(str, cases))
+        return find_faults(kernels, cases, **options)
+
+    def run_and_stop(check, info):
+        run(check, info)
+        raise CheckedError
+
+    monkeypatch.setattr(self_check, "find_faults", noting)
+    monkeypatch.setattr(kernel_check.KernelCheck, "run", run_and_stop)
+
+    def start(folder, *load, start=startup.start_runner, **options):
+        defaults = {"device": DEVICE.type, "kernels": "triton", "dtype": "float16", "max_seqs": 2}
+        with pytest.raises(CheckedError):
+            start(
+                Checkpoint("model", "", str(folder)),
+                EngineConfig(check_kernels=True, **defaults | options),
+                *load,
+            )
+        return "\n".join(names)
+
+    return start
+
+
+def operations(names):
+    return {name.partition(" (")[0] for name in names.splitlines()}
+
+
+def test_a_decoder_passes_with_each_operation_that_it_calls(checked, tmp_path, monkeypatch):
+    multiply_in_order(monkeypatch)
+    monkeypatch.setattr(kv_cache, "LONG_CONTEXT", 600)
+    monkeypatch.setattr(products, "ROW_COUNTS", (1, 70))
+    windows = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+    folder = save_random_decoder(tmp_path, "qwen3", head_dim=16, **SMALL, **windows)
+    names = checked(folder, deterministic=True, kv_cache_dtype="fp8")
+    assert operations(names) == {
+        *("embed", "linear", "logits", "add_rms_norm", "gated_silu", "rotate_and_store", "attention"),
+        *("gather_blocks and scatter_blocks", "sample", "top_logprobs"),
+    }
+    assert "attention (2 heads, 1 KV heads of 16 in float8_e4m3fn)" in names
+    assert "attention (2 heads, 1 KV heads of 16 in float8_e4m3fn, window 9)" in names
+    assert f"sample (vocabulary of {VOCABULARY})" in names
+
+
+@pytest.mark.parametrize("schemes", [("static",), ("dynamic", "block")], ids=str)
+def test_fp8_weights_pass(checked, tmp_path, schemes):
+    source = save_random_decoder(tmp_path / "model", "llama", **SMALL | {"intermediate_size": 256})
+    save_fp8(source, tmp_path / "fp8", *schemes)
+    assert "linear (32 by 256, FP8)" in checked(tmp_path / "fp8")
+
+
+def test_a_model_that_transformers_runs_passes(checked, tmp_path):
+    sizes = SMALL | {"head_dim": 16, "sliding_window": 9, "num_hidden_layers": 1}
+    assert "window 9, soft cap 50.0" in checked(save_random_decoder(tmp_path, "gemma2", **sizes))
+
+
+def test_an_encoder_passes(checked, tmp_path):
+    save_random(tmp_path, "BertModel", num_attention_heads=2)
+    names = checked(tmp_path, start=startup.start_encoder)
+    assert {"layer_norm", "add_layer_norm", "gelu", "store_kv"} <= operations(names)
+    assert "not causal" in names
+    assert "sample" not in names
+
+
+def test_whisper_passes_with_its_encoder(checked, tmp_path, monkeypatch):
+    monkeypatch.setattr(whisper, "_WINDOW_SAMPLES", 320 * small_whisper.POSITIONS)
+    special = {f"{name}_token_id": 50 for name in ("pad", "bos", "eos", "decoder_start")}
+    config = transformers.WhisperConfig(**small_whisper.SIZES, **special, begin_suppress_tokens=None)
+    transformers.WhisperForConditionalGeneration(config).save_pretrained(tmp_path)
+    names = checked(tmp_path, small_whisper.load)
+    assert "linear (32 by 240, with a bias)" in names  # its first convolution
+    assert "store_kv (0 heads" in names
+
+
+def test_a_vision_model_passes_with_its_encoder(checked, tmp_path):
+    names = checked(save_random_smolvlm(tmp_path))
+    assert {"gelu_tanh", "gated_silu"} <= operations(names)
+    assert "not causal" in names
+
+
+def test_a_later_stage_of_a_split_model_passes_in_its_own_shapes(checked, tiny_model):
+    share = split_model(Path(tiny_model), EngineConfig(pipeline_parallel=2, tensor_parallel=2))[-1]
+    names = checked(tiny_model, lambda *given: load_share(*given, share, None))
+    assert "attention (2 heads, 1 KV heads" in names
+
+
+@pytest.mark.parametrize("option", ["model", "draft_model"])
+def test_an_engine_refuses_to_start_on_a_wrong_kernel(tiny_model, tmp_path, monkeypatch, option):
+    wrong_model, gated_silu = str(save_random_decoder(tmp_path, "llama", **SMALL)), TritonKernels.gated_silu
+    monkeypatch.setattr(
+        TritonKernels, "gated_silu", lambda self, x: gated_silu(self, x) * (1.1 if x.shape[1] == 96 else 1)
+    )
+    monkeypatch.setattr(kv_cache.Attention, "run", lambda *_: None)  # for speed
+    options = {"device": DEVICE.type, "kernels": "triton", "check_kernels": True, "model": tiny_model}
+    options |= {"max_seqs": 1, "max_step_tokens": 2, "kv_cache_tokens": 16, "draft_kv_cache_tokens": 16}
+    with pytest.raises(TailraceError, match=r"failed 1 of .* gated_silu \(width 96\): .* off by (9|10)\.\d%"):
+        Engine(EngineConfig(**options | {option: wrong_model}))
+
+
+def faults_of(kernels, folder, *, batch_invariant=False):
+    """At the check's full sizes, which plain torch is quick enough for."""
+    with self_check.Recorder(kernels) as recorder:
+        kernel_check._run_trial_step(load_model(Path(folder), kernels, 64), kernels)
+    assert not any(map(callable, vars(kernels).values()))
+    cases = [*recorder.cases, self_check.Sample(5000), self_check.TopLogprobs(5000, 5)]
+    limits = {"max_tokens": 8192, "max_seqs": 256}
+    return self_check.find_faults(kernels, cases, **limits, batch_invariant=batch_invariant)
+
+
+class Bfloat16Kernels(ReferenceKernels):
+    """As coarse as a correct GPU may be: each of 16 partial sums is rounded, and so is each total so far."""
+
+    def linear(self, x, weight, bias=None):
+        pairs = zip(x.float().chunk(16, dim=1), weight.float().chunk(16, dim=1), strict=True)
+        return sum((a @ b.T).bfloat16() for a, b in pairs) + (0 if bias is None else bias)
+
+    def attention(self, queries, layer_kv, batch, scale, **options):
+        return super().attention(queries * (scale * 1.4427), layer_kv, batch, 1 / 1.4427, **options)
+
+
+def test_rounding_in_bfloat16_takes_under_half_of_the_tolerance(tmp_path, monkeypatch):
+    monkeypatch.setitem(self_check.bench._TOLERANCES, torch.bfloat16, 0.015)
+    folder = save_random_decoder(tmp_path, "qwen3", head_dim=32, attention_bias=True)
+    assert faults_of(Bfloat16Kernels(CPU, torch.bfloat16), folder) == []
+
+
+def wrong_scale(attention, queries, kv, batch, scale, **options):
+    return attention(queries, kv, batch, scale * 1.05, **options)
+
+
+def dropped_split(attention, queries, kv, batch, *rest, **options):
+    """A decode step reads its fourth run of 256 tokens in place of its fifth."""
+    table = batch.block_table.clone()
+    if batch.max_query_length == 1 and table.shape[1] > 80:
+        table[0, 64:80] = table[0, 48:64]
+    return attention(queries, kv, dataclasses.replace(batch, block_table=table), *rest, **options)
+
+
+def reads_past_the_context(attention, queries, kv, batch, *rest, **options):
+    return attention(queries, kv, batch, *rest, **options) + 0 * kv[batch.block_table[-1, 0], -1].sum()
+
+
+def wrong_in_large_batches(linear, x, *rest):
+    result = linear(x, *rest)
+    result[512:, -1] = 0
+    return result
+
+
+def keys_not_rotated(rotate_and_store, qkv, cos_sin, kv, batch, norms):
+    queries = rotate_and_store(qkv, cos_sin, kv, batch, norms)
+    rotate_and_store(qkv, cos_sin.roll(1, 0), kv, batch, norms)
+    return queries
+
+
+def with_batch(**changes):
+    def sample(sample, logits, batch):
+        changed = {name: change(getattr(batch, name)) for name, change in changes.items()}
+        return sample(logits, dataclasses.replace(batch, **changed))
+
+    return sample
+
+
+def one_wrong_token(sample, logits, batch):
+    tokens = sample(logits, batch)
+    tokens[-1] += not batch.all_greedy
+    return tokens
+
+
+def wrong_ranks(top_logprobs, *given):
+    result = top_logprobs(*given)
+    return result._replace(ranks=result.ranks - 1)
+
+
+class InvariantKernels(ReferenceKernels):
+    """Sums are too exact for their order to show, and each sequence's last token is attended alone."""
+
+    def linear(self, x, weight, bias=None):
+        return (x.double() @ weight.double().T).to(self.dtype)
+
+    def logits(self, x, weight):
+        return self.linear(x, weight).float()
+
+    def attention(self, queries, kv, batch, scale, **options):
+        result = super().attention(queries, kv, batch, scale, **options)
+        for number, end in enumerate(batch.query_starts[1:].tolist()):
+            own = {name: getattr(batch, name)[number : number + 1] for name in ("context_lengths", "rows")}
+            alone = dataclasses.replace(batch, query_starts=torch.tensor([0, 1]), **own)
+            result[end - 1] = super().attention(queries[end - 1 : end], kv, alone, scale, **options)
+        return result
+
+
+def planted(operation, fault, base=ReferenceKernels):
+    def call(self, *given, **options):
+        return fault(getattr(super(kind, self), operation), *given, **options)
+
+    kind = type("Faulty", (base,), {operation: call})
+    return kind(CPU, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("operation", "fault", "message"),
+    [
+        ("attention", wrong_scale, "a mixed step is off by"),
+        ("attention", dropped_split, "a decode step is off by"),
+        ("attention", reads_past_the_context, "off by nan%"),
+        ("linear", wrong_in_large_batches, "for 800 rows is off by"),
+        ("logits", lambda logits, *given: logits(*given) * 1.05, "off by 5."),
+        ("embed", lambda embed, ids, table: embed(ids.clamp(max=255), table), "is off by"),
+        ("add_rms_norm", lambda norm, x, residual, *rest: norm(x, residual.clone(), *rest), "the residual"),
+        ("rotate_and_store", keys_not_rotated, "the cache is off by"),
+        ("scatter_blocks", lambda move, kv, blocks, dense: move(kv, blocks.flip(0), dense), "the cache has"),
+        ("sample", with_batch(positions=lambda positions: positions + 1), "tokens are wrong"),
+        ("sample", with_batch(top_k=torch.zeros_like), "tokens are wrong"),
+        ("sample", with_batch(top_p=torch.ones_like), "tokens are wrong"),
+        ("sample", with_batch(min_p=torch.zeros_like), "tokens are wrong"),
+        ("sample", one_wrong_token, "1 of"),
+        ("top_logprobs", wrong_ranks, "the list of ranks"),
+    ],
+)
+def test_a_planted_fault_is_found_and_named(tiny_model, operation, fault, message):
+    faults = faults_of(planted(operation, fault), tiny_model)
+    assert faults
+    assert all(operation in found.partition(" (")[0] and message in found for found in faults), faults
+
+
+def test_one_near_tie_in_sampling_is_no_fault(tiny_model):
+    def runner_up(sample, logits, batch):
+        tokens, without = sample(logits, batch), logits.clone()
+        if not batch.all_greedy:
+            without[1, tokens[1]] = -torch.inf
+        return sample(without, batch)
+
+    assert faults_of(planted("sample", runner_up), tiny_model) == []
+
+
+@pytest.mark.parametrize(
+    ("operation", "is_nudged", "message"),
+    [
+        ("linear", lambda x, *_: len(x) > 100, "in a batch of 200 and in a smaller one"),
+        ("attention", lambda queries, *_: len(queries) == 4, "in a mixed step and in a decode step"),
+        ("attention", lambda queries, *_: len(queries) == 1, "in a mixed step and in a lone decode"),
+    ],
+)
+def test_a_last_bit_that_depends_on_the_batch_fails_only_a_deterministic_worker(
+    tiny_model, operation, is_nudged, message
+):
+    def nudge(call, *given, **options):
+        result = call(*given, **options)
+        return (result.view(torch.int16) ^ is_nudged(*given)).view(result.dtype)
+
+    kernels = planted(operation, nudge, InvariantKernels)
+    assert faults_of(kernels, tiny_model) == []
+    faults = faults_of(kernels, tiny_model, batch_invariant=True)
+    assert any(fault.startswith(operation) and message in fault for fault in faults)
+    assert faults_of(InvariantKernels(CPU, torch.bfloat16), tiny_model, batch_invariant=True) == []
