@@ -1,5 +1,6 @@
 """A decoder's weights, and the names that each family stores them under."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -75,7 +76,7 @@ class DecoderWeights:
         hidden, inner = config.hidden_size, config.intermediate_size
         queries, keys = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
 
-        def stack(module: str, inputs: int, biased: bool, **outputs: int) -> Projection:
+        def stack(module: str, inputs: int, biased: bool, **outputs: int) -> Callable[[], Projection]:
             parts = {f"{at}.{module}.{name}": count for name, count in outputs.items()}
             return self._stack(parts, inputs, biased)
 
@@ -88,16 +89,18 @@ class DecoderWeights:
             )
         qwen2 = config.model_type == "qwen2"
         qkv_bias, out_bias = config.attention_bias or qwen2, config.attention_bias and not qwen2
-        return Layer(
-            attention_norm=self._norm(f"{at}.input_layernorm"),
-            qkv=stack("self_attn", hidden, qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys),
-            head_norms=head_norms,
-            window=config.window(number),
-            attention_out=stack("self_attn", queries, out_bias, o_proj=hidden),
-            mlp_norm=self._norm(f"{at}.post_attention_layernorm"),
-            mlp_in=stack("mlp", hidden, config.mlp_bias, gate_proj=inner, up_proj=inner),
-            mlp_out=stack("mlp", inner, config.mlp_bias, down_proj=hidden),
-        )
+        attention_norm = self._norm(f"{at}.input_layernorm")
+        mlp_norm = self._norm(f"{at}.post_attention_layernorm")
+        # The later matrices are read while the earlier are packed, so at most one layer waits in memory.
+        reads = [
+            stack("self_attn", hidden, qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys),
+            stack("self_attn", queries, out_bias, o_proj=hidden),
+            stack("mlp", hidden, config.mlp_bias, gate_proj=inner, up_proj=inner),
+            stack("mlp", inner, config.mlp_bias, down_proj=hidden),
+        ]
+        qkv, attention_out, mlp_in, mlp_out = (reads.pop(0)() for _ in range(len(reads)))
+        window = config.window(number)
+        return Layer(attention_norm, qkv, head_norms, window, attention_out, mlp_norm, mlp_in, mlp_out)
 
     def final_norm(self) -> Norm:
         return self._norm(self._prefix + self.last_norm)
@@ -105,10 +108,15 @@ class DecoderWeights:
     def _norm(self, name: str) -> Norm:
         return self._vector(f"{name}.weight", self._config.hidden_size)
 
-    def _stack(self, parts: dict[str, int], inputs: int, biased: bool) -> Projection:
-        weight = self._files.pack(self._kernels, inputs, parts)
-        bias = torch.cat([self._vector(f"{name}.bias", n) for name, n in parts.items()]) if biased else None
-        return Projection(weight, bias, inputs, parts)
+    def _stack(self, parts: dict[str, int], inputs: int, biased: bool) -> Callable[[], Projection]:
+        pack = self._files.read_ahead(self._kernels, inputs, parts)
+
+        def finish() -> Projection:
+            weight = pack()
+            biases = [self._vector(f"{name}.bias", outputs) for name, outputs in parts.items() if biased]
+            return Projection(weight, torch.cat(biases) if biased else None, inputs, parts)
+
+        return finish
 
     def _vector(self, name: str, size: int) -> Tensor:
         return self._files.vector(self._kernels, name, size)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tailrace.errors import TailraceError
 from tailrace_engine.models.decoder_config import DecoderConfig
+from tailrace_engine.models.tensor_reader import StoredTensor
 from tailrace_engine.models.weight_files import WeightFiles
 from tailrace_engine.parallel.split import Share
 from tailrace_kernels.interface import Fp8Matrix
@@ -32,7 +33,7 @@ _CUTS = {  # by a pattern for the module's name
 
 
 class CutFiles(WeightFiles):
-    """`config` describes the narrower model. Each tensor is read whole, and only its cut is kept."""
+    """`config` describes the narrower model. Only this rank's shard of a tensor is read."""
 
     def __init__(self, folder: Path, whole: DecoderConfig, share: Share) -> None:
         super().__init__(folder)
@@ -52,35 +53,38 @@ class CutFiles(WeightFiles):
             vocab_size=len(share.of(whole.vocab_size)),
         )
 
-    def _take_stored(self, name: str, shape: tuple[int, ...]) -> Tensor | Fp8Matrix:
+    def _cut_of(self, name: str) -> _Cut | None:
         cuts = (cut for modules, cut in _CUTS.items() if re.search(rf"\b({modules})\.\w+$", name))
-        if self._share.parts == 1 or (cut := next(cuts, None)) is None:
-            return super()._take_stored(name, shape)
-        if cut.of_inputs and len(shape) == 1:  # the parts' outputs are summed, so only one may add the bias
-            bias = super()._take_stored(name, shape)
-            assert isinstance(bias, Tensor)
-            return torch.zeros_like(bias) if self._share.part else bias
+        return next(cuts, None) if self._share.parts > 1 else None
+
+    def _take_stored(self, name: str, shape: tuple[int, ...]) -> Tensor | Fp8Matrix:
+        taken, cut = super()._take_stored(name, shape), self._cut_of(name)
+        # The parts' outputs are summed, so only one may add the bias.
+        if cut and cut.of_inputs and len(shape) == 1 and self._share.part:
+            assert isinstance(taken, Tensor)
+            return torch.zeros_like(taken)
+        return taken
+
+    def _find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        if (cut := self._cut_of(name)) is None or (cut.of_inputs and len(shape) == 1):
+            return super()._find(name, shape)
         is_transposed = ".c_" in name and len(shape) == 2  # as GPT-2 stores its matrices
         dimension = int(cut.of_inputs != is_transposed)
-        kept, whole_size = self._own_indices(cut.kind, shape[dimension])
-        stored = super()._take_stored(name, (*shape[:dimension], whole_size, *shape[dimension + 1 :]))
-        if isinstance(stored, Tensor):
-            return stored.index_select(dimension, kept)
-        values = stored.values.view(torch.uint8).index_select(dimension, kept).view(stored.values.dtype)
-        if dimension == 0:
-            return dataclasses.replace(stored, values=values, scales=stored.scales[kept])
-        return self._with_inputs(name, stored, values, int(kept[0]))
-
-    def _own_indices(self, kind: str, own_size: int) -> tuple[Tensor, int]:
-        """This part's indices along a dimension that is cut to `own_size`, and that dimension's full size."""
-        units, unit = self._sizes[kind]
+        units, unit = self._sizes[cut.kind]
         own = self._share.of(units)
-        stacked = own_size // (len(own) * unit)  # GPT-2's queries, keys and values are one matrix
-        indices = torch.arange(stacked * units * unit).view(stacked, units, unit)
-        return indices[:, own.start : own.stop].flatten(), indices.numel()
+        stacked = shape[dimension] // (len(own) * unit)  # GPT-2's queries, keys and values are one matrix
+        whole = super()._find(name, (*shape[:dimension], stacked * units * unit, *shape[dimension + 1 :]))
+        kept = [range((n * units + own.start) * unit, (n * units + own.stop) * unit) for n in range(stacked)]
+        return dataclasses.replace(whole, dimension=dimension, kept=kept)
 
-    def _with_inputs(self, name: str, whole: Fp8Matrix, values: Tensor, start: int) -> Fp8Matrix:
-        inputs, count = whole.values.shape[1], values.shape[1]
+    def _with_scales(self, name: str, stored: StoredTensor, values: Tensor) -> Fp8Matrix:
+        whole = super()._with_scales(name, stored, values)
+        if stored.kept is None:
+            return whole
+        if stored.dimension == 0:
+            scales = torch.cat([whole.scales[run.start : run.stop] for run in stored.kept])
+            return dataclasses.replace(whole, scales=scales)
+        inputs, start, count = stored.whole_shape[1], stored.kept[0].start, values.shape[1]
         for group in whole.group, whole.input_group or inputs:
             if group < inputs and (start % group or count % group):
                 raise TailraceError(
