@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import msgspec
 import pytest
+import torch
 
 from tailrace import AsyncClient
 from tailrace.private_redis import PrivateRedis
@@ -154,3 +155,8 @@ async def test_logs_are_json_with_request_ids_and_no_prompt_or_password(served, 
         assert [line["event"] for line in lines if line.get("request") == name] == ["claimed", "finished"]
     assert "secret" not in text
     assert served.server.url.split(":")[2].split("@")[0] not in text
+
+
+def test_the_ready_line_names_the_device(served):
+    [ready] = [json.loads(line) for line in served.log.read_text().splitlines() if '"ready"' in line]
+    assert ready["device"] == ("cuda:0" if torch.cuda.is_available() else "cpu")

@@ -1,6 +1,9 @@
 """Which device a start takes, on made-up machines. The errors are those that torch's CUDA build raises."""
 
+import os
 import shutil
+import subprocess
+import sys
 import sysconfig
 from types import SimpleNamespace
 
@@ -109,6 +112,25 @@ def test_a_gpu_that_is_absent_or_busy_is_named(machine, tiny_model, monkeypatch,
     monkeypatch.setattr(torch.cuda, "set_device", raising(busy))
     with pytest.raises(TailraceError, match=cause):
         Engine(EngineConfig(model=tiny_model, **options))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that can use no GPU")
+@pytest.mark.parametrize("command", [["run", "Hi"], ["batch", "in.jsonl", "-o", "out.jsonl"]], ids=str)
+def test_a_command_with_a_worker_of_its_own_gives_the_cause_in_one_line(tiny_model, tmp_path, command):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "Hi"}\n')
+    environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    done = subprocess.run(
+        [sys.executable, "-m", "tailrace", *command, "--model", tiny_model],
+        cwd=tmp_path,
+        env=environment | {"TAILRACE_EXPECT_GPU": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    assert done.stderr.endswith("give --device cpu (or set TAILRACE_DEVICE=cpu) to run on the CPU\n"), (
+        done.stderr
+    )
 
 
 def test_a_gpu_worker_with_no_c_compiler_says_what_to_install(machine, tiny_model, monkeypatch):

@@ -11,7 +11,7 @@ from tailrace.errors import TailraceError
 # /proc/driver/nvidia would not do, since it shows a host's GPUs to containers that were given none.
 _DEVICE_FILES = Path("/dev")
 _OLDEST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
-_ON_CPU = "or give --device cpu to run on the CPU"
+_ON_CPU = "or give --device cpu (or set TAILRACE_DEVICE=cpu) to run on the CPU"
 
 
 def choose_gpu(name: str) -> int | None:
