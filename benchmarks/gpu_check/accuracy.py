@@ -1,91 +1,103 @@
-"""The engine against transformers.
+"""The engine's results against transformers.
 
 In 16 bits the two soon pick different tokens, and both are right. So transformers in float32 rates the
 engine's tokens, and the engine may stray from it only a few times as far as transformers does in 16 bits.
 """
 
-import gc
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.gpu_check.bench import Bench, Figures
-from benchmarks.gpu_check.subjects import Outputs, Subject, generate, request
+from benchmarks.gpu_check.bench import Figures
+from tailrace import Output, Request, Result
 
 _TIMES_AS_FAR = 3
 _FLOAT32_NOISE = 1e-4
 
+Logits = Callable[[Request, list[int]], Tensor]
+"""The `[tokens, vocabulary]` logits from which the reference would choose each token of an output."""
 
-def against_transformers(bench: Bench, shape: str, dtype: str = "bfloat16", kv: str = "auto") -> Figures:
-    subject, fp8 = Subject(bench, shape), kv == "fp8"
-    prompts = subject.prompts(bench.size([1, 15, 16, 100, 700, 2500], tiny=[2] if fp8 else [2, 40]))
-    new_tokens = bench.size(40, tiny=2 if fp8 else 6)
-    requests = [request(key, prompt, max_tokens=new_tokens, logprobs=2) for key, prompt in enumerate(prompts)]
-    options: dict[str, Any] = {
-        "kv_cache_dtype": kv,
-        "max_seqs": 8,
-        "max_step_tokens": bench.size(1024, tiny=16),
-    }
-    variants: dict[str, dict[str, Any]] = {"default": {"from_file": shape == "0.6b"}}
-    if dtype == "bfloat16" and not fp8:
-        variants |= {
-            "eager": {"cuda_graphs": False, "run_ahead": False},
-            "deterministic": {"deterministic": True},
-        }
-    if bench.tiny:  # the CPU's kernels have only float32, and no fp8
-        dtype = "float32"
-        options |= {"kernels": "triton", "max_seqs": 1} if fp8 else {}
+Process = Callable[[Request, list[int], Tensor], Tensor]
+"""Applies a request's penalties and masks to those logits."""
 
-    outputs = {}
-    for name, changes in variants.items():
-        outputs[name] = generate(subject.engine(dtype=dtype, **options | changes), requests)
-        gc.collect()
-    exact = _rate(subject.in_transformers(torch.float32), prompts, outputs, fp8=False)
-    gc.collect()
-    rounded = _rate(subject.in_transformers(getattr(torch, dtype)), prompts, outputs, fp8=fp8)
 
-    figures = {}
-    for name, output in outputs.items():
-        tokens = [token for key in range(len(prompts)) for token in output[key, 0]]
-        assert len(tokens) == len(prompts) * new_tokens, f"{name}: {len(tokens)} tokens came out"
-        token_ids = torch.tensor([token.token_ids for token in tokens])
-        truth = exact[name].gather(1, token_ids)
-        error = float((torch.tensor([token.logprobs for token in tokens]) - truth).abs().max())
-        yardstick = float((rounded[name] - exact[name]).abs().gather(1, token_ids).max())
-        shortfalls = exact[name].amax(dim=1) - truth[:, 0]  # of the chosen tokens from the likeliest
-        figures[name] = {
-            "largest_logprob_error": error,
-            "that_of_transformers": yardstick,
-            "share_of_tokens_as_in_float32": float((shortfalls == 0).float().mean()),
-        }
-        allowed = _TIMES_AS_FAR * yardstick + _FLOAT32_NOISE
-        assert error <= allowed, f"{name}: {figures[name]}"
-        assert shortfalls.max() <= 2 * allowed, (
-            f"{name}: a token is {shortfalls.max()} short of the likeliest"
-        )
+def assert_near(model: Any, found: Tensor, compute: Callable[[], Tensor]) -> Figures:
+    """`compute` runs `model` in its own type and then in float32, in which the model is left."""
+    rounded = compute().float().cpu()
+    model.float()
+    exact = compute().cpu()
+    assert found.shape == exact.shape, f"the result has shape {found.shape}, not {exact.shape}"
+    error, yardstick = (float((values - exact).abs().max()) for values in (found, rounded))
+    figures = {"largest_error": error, "that_of_transformers": yardstick, "spread": float(exact.std())}
+    assert error <= _allowed(figures), f"the engine is too far from transformers in float32: {figures}"
     return figures
 
 
-def _rate(model: Any, prompts: list[list[int]], outputs: dict[str, Outputs], fp8: bool) -> dict[str, Tensor]:
-    """For each variant, the `[output tokens, vocabulary]` logprobs from which its tokens were drawn."""
-    from transformers import DynamicCache
+def against_transformers(
+    model: Any,
+    requests: list[Request],
+    results: list[Result],
+    logits: Logits | None = None,
+    process: Process | None = None,
+) -> Figures:
+    """Every logprob that came back must be near the reference's, and every greedy token near its best."""
+    logits = logits or (lambda request, tokens: decoder_logits(model, request, tokens))
+    samples = [
+        (request, o) for request, result in zip(requests, results, strict=True) for o in result.outputs
+    ]
+    listed = [_listed(output) for _, output in samples]
 
-    class Fp8Cache(DynamicCache):
-        def update(self, keys: Tensor, values: Tensor, *rest: Any, **options: Any) -> Any:  # type: ignore[override]
-            keys, values = (part.to(torch.float8_e4m3fn).to(part.dtype) for part in (keys, values))
-            return super().update(keys, values, *rest, **options)
+    def compute() -> Tensor:
+        rated = (logits(request, output.token_ids).float().log_softmax(dim=1) for request, output in samples)
+        return torch.cat([rows[places, ids] for rows, (places, ids, _) in zip(rated, listed, strict=True)])
 
-    def rate(prompt: list[int], drawn: list[int]) -> Tensor:
-        token_ids = torch.tensor([prompt + drawn[:-1]], device=model.device)
-        cache = Fp8Cache(config=model.config) if fp8 else None
-        # The cache goes by position, because its name differs between releases.
-        logits: Tensor = model(token_ids, None, None, cache, use_cache=fp8, logits_to_keep=len(drawn)).logits
-        return logits[0].float().log_softmax(dim=1).cpu()
-
-    return {
-        name: torch.cat(
-            [rate(prompt, [t.token_ids[0] for t in output[key, 0]]) for key, prompt in enumerate(prompts)]
-        )
-        for name, output in outputs.items()
+    figures = assert_near(model, torch.tensor([value for *_, values in listed for value in values]), compute)
+    shortfalls = []
+    for request, output in samples:
+        assert request.sampling is not None
+        if request.sampling.temperature == 0 and not request.sampling.beam_width:
+            rows = logits(request, output.token_ids)
+            rows = process(request, output.token_ids, rows) if process else rows
+            shortfall = rows.amax(dim=1) - rows[list(range(len(rows))), output.token_ids]
+            shortfalls += (shortfall / (request.sampling.repetition_penalty or 1)).tolist()
+    worst = max(shortfalls, default=0.0)
+    assert worst <= 2 * _allowed(figures), f"a greedy token is {worst} short of the best: {figures}"
+    return figures | {
+        "tokens": sum(len(output.token_ids) for _, output in samples),
+        "greedy_tokens": len(shortfalls),
+        "greedy_tokens_as_in_float32": shortfalls.count(0),
     }
+
+
+def decoder_logits(model: Any, request: Request, tokens: list[int], **options: Any) -> Tensor:
+    token_ids = torch.tensor([[*(request.prompt_token_ids or []), *tokens[:-1]]], device=model.device)
+    logits: Tensor = model(input_ids=token_ids, logits_to_keep=len(tokens), **options).logits
+    return logits[0]
+
+
+def assert_same(actual: list[Result], expected: list[Result], what: str) -> None:
+    """Tokens, text and logprobs, bit for bit."""
+    for number, (result, wanted) in enumerate(zip(actual, expected, strict=True)):
+        for ours, theirs in zip(result.outputs, wanted.outputs, strict=True):
+            pairs = zip(ours.logprobs or (), theirs.logprobs or (), strict=False)
+            for position, (found, other) in enumerate(pairs):
+                assert found == other, f"{what}: request {number} has {found} at {position}, not {other}"
+            assert ours == theirs, f"{what}: request {number} gave {ours.text!r}, not {theirs.text!r}"
+        assert result.prompt_logprobs == wanted.prompt_logprobs, f"{what}: prompt {number} has other logprobs"
+
+
+def _allowed(figures: Figures) -> float:
+    return float(_TIMES_AS_FAR * figures["that_of_transformers"] + _FLOAT32_NOISE)
+
+
+def _listed(output: Output) -> tuple[list[int], list[int], list[float]]:
+    """The position, token and value of each of the output's logprobs."""
+    logprobs = output.logprobs
+    assert logprobs, "an output has no logprobs"
+    chosen = [logprobs.token_ids[start] for start in logprobs.start_indices]
+    assert chosen == output.token_ids, f"the logprobs are of {chosen}, not of {output.token_ids}"
+    spans = enumerate(zip(logprobs.start_indices, logprobs.end_indices, strict=True))
+    places = [place for place, (start, end) in spans for _ in range(start, end)]
+    return places, logprobs.token_ids, logprobs.logprobs

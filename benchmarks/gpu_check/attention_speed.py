@@ -20,18 +20,18 @@ def _shape(bench: Bench) -> tuple[int, int, int, int]:
     return bench.size((32, 8, 128, 2048), tiny=(2, 1, 16, 4))
 
 
-def _paged(bench: Bench, kernels: Kernels, sequences: int, new: int) -> Callable[[], Tensor]:
-    heads, kv_heads, head_size, context = _shape(bench)
-    cache = PagedCache.scattered(kernels, [context] * sequences, kv_heads, head_size)
-    batch = cache.batch([(sequence, context - new, context) for sequence in range(sequences)])
-    queries = bench.random(kernels.dtype, sequences * new, heads, head_size)
+def _paged(bench: Bench, kernels: Kernels, contexts: list[int], new: int) -> Callable[[], Tensor]:
+    heads, kv_heads, head_size, _ = _shape(bench)
+    cache = PagedCache.scattered(kernels, contexts, kv_heads, head_size)
+    batch = cache.batch([(sequence, context - new, context) for sequence, context in enumerate(contexts)])
+    queries = bench.random(kernels.dtype, len(contexts) * new, heads, head_size)
     return partial(kernels.attention, queries, cache.layer_kv.normal_(), batch, head_size**-0.5)
 
 
 def decode(bench: Bench) -> Figures:
     kernels, sequences = bench.kernels(), bench.size(64, tiny=1)
     _, kv_heads, head_size, context = _shape(bench)
-    seconds = bench.seconds(_paged(bench, kernels, sequences, new=1))
+    seconds = bench.seconds(_paged(bench, kernels, [context] * sequences, new=1))
     speed = sequences * context * 2 * kv_heads * head_size * kernels.dtype.itemsize / seconds
     return {
         "microseconds": round(1e6 * seconds, 1),
@@ -40,11 +40,22 @@ def decode(bench: Bench) -> Figures:
     }
 
 
+def long_context(bench: Bench) -> Figures:
+    """Microseconds to decode. Beside short contexts, a long one should add no more than it takes alone."""
+    kernels = bench.kernels()
+    long, short = bench.size(([32768], [256] * 63), tiny=([8], [2]))
+    batches = {"63 short": short, "one of 32k alone": long, "one of 32k among 63 short": long + short}
+    return {
+        name: round(1e6 * bench.seconds(_paged(bench, kernels, contexts, new=1)), 1)
+        for name, contexts in batches.items()
+    }
+
+
 def prefill(bench: Bench) -> Figures:
     """Each of torch's fused back ends is tried on grouped and on repeated keys, and the fastest counts."""
     kernels, sequences = bench.kernels(), bench.size(4, tiny=1)
     heads, kv_heads, head_size, context = _shape(bench)
-    ours, theirs = bench.seconds(_paged(bench, kernels, sequences, new=context)), {}
+    ours, theirs = bench.seconds(_paged(bench, kernels, [context] * sequences, new=context)), {}
     queries = bench.random(kernels.dtype, sequences, heads, context, head_size)
     for key_heads in kv_heads, heads:
         keys, values = bench.random(kernels.dtype, 2, sequences, key_heads, context, head_size)

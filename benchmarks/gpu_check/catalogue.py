@@ -1,37 +1,99 @@
-"""Every check, in the order that they run: its name, then its function and that one's arguments."""
+"""The parts, most valuable first, and their checks in the order that they start."""
 
-CHECKS: dict[str, tuple[str, ...]] = {
+from typing import NamedTuple
+
+Check = tuple[str, *tuple[str, ...]]
+"""A function of this package as `module:name`, then its arguments."""
+
+
+class Part(NamedTuple):
+    checks: dict[str, Check]
+    parallel: bool = False  # its checks are small and untimed, so several may share the GPU
+
+
+_MAIN: dict[str, Check] = {
+    "main/answers": ("main_job:answers",),
+    "main/resume": ("main_job:resume",),
+    "main/throughput/0.6b": ("throughput:beside_transformers", "0.6b"),
+    "main/throughput/8b": ("throughput:beside_transformers", "8b"),
+}
+_SPEED: dict[str, Check] = {
+    "speed/deterministic": ("engine_speed:deterministic_cost", "8b"),
+    "speed/decode-step/8b": ("engine_speed:decode_step", "8b"),
+    "speed/decode-attention": ("attention_speed:decode",),
+    "speed/long-context-attention": ("attention_speed:long_context",),
+    "speed/prefill-attention": ("attention_speed:prefill",),
+    "speed/sampling": ("kernel_speed:sampling",),
+    "speed/penalties-and-masks": ("engine_speed:penalties_and_masks", "0.6b"),
+    "speed/graphs": ("engine_speed:graphs_against_eager", "0.6b"),
+    "speed/products": ("kernel_speed:products",),
+    "speed/weight-loading": ("engine_speed:weight_loading", "8b"),
+    "speed/decode-step/0.6b": ("engine_speed:decode_step", "0.6b"),
+    "speed/decode-step/transformers-path": ("engine_speed:decode_step", "granite"),
+}
+_MODELS: dict[str, Check] = {
+    **{
+        f"models/{family}": ("model_checks:decoder", family)
+        for family in ("llama", "mistral", "qwen2", "qwen3", "gpt2")
+    },
+    "models/lora": ("model_checks:lora",),
+    "models/fp8/dynamic": ("model_checks:fp8_checkpoint", "dynamic"),
+    "models/fp8/block": ("model_checks:fp8_checkpoint", "block"),
+    "models/fp8-kv": ("model_checks:fp8_kv",),
+    "models/float16": ("model_checks:decoder", "qwen3", "float16"),
+    "models/transformers-path/gemma2": ("model_checks:decoder", "gemma2"),
+    "models/transformers-path/granite": ("model_checks:decoder", "granite"),
+    "models/embed": ("encoder_checks:embed",),
+    "models/rerank": ("encoder_checks:rerank",),
+    "models/whisper": ("media_checks:whisper",),
+    "models/smolvlm": ("media_checks:smolvlm",),
+    "models/prompt-embeds": ("model_checks:prompt_embeds",),
+}
+_FEATURES: dict[str, Check] = {
+    "features/invariance": ("engine_checks:invariance", "0.6b"),
+    "features/graphs": ("engine_checks:graphs_against_eager", "0.6b"),
+    "features/no-stalls": ("engine_checks:no_stalls",),
+    "features/penalties": ("option_checks:penalties",),
+    "features/grammars": ("option_checks:grammars",),
+    "features/beams": ("option_checks:beams",),
+    "features/draft-model": ("engine_checks:speculation", "draft model"),
+    "features/ngram-speculation": ("engine_checks:speculation", "n-grams"),
+    "features/kv-sharing": ("engine_checks:kv_sharing",),
+    "features/staging": ("engine_checks:staging",),
+    "features/collectives": ("rank_checks:collectives",),
+}
+_KERNELS: dict[str, Check] = {
+    "kernels/same-bits/attention": ("kernel_invariance:attention",),
+    "kernels/same-bits/attention-deterministic": ("kernel_invariance:attention", "deterministic"),
+    "kernels/same-bits/products": ("kernel_invariance:products",),
+    "kernels/same-bits/fp8-products": ("kernel_invariance:fp8_products",),
     "kernels/attention/bfloat16": ("kernel_checks:attention", "bfloat16"),
     "kernels/attention/float16": ("kernel_checks:attention", "float16"),
-    "kernels/attention/deterministic": ("kernel_checks:attention", "bfloat16", "deterministic"),
     "kernels/attention/fp8": ("kernel_checks:attention", "bfloat16", "fp8_kv"),
+    "kernels/products": ("kernel_checks:products",),
+    "kernels/fp8-products": ("kernel_checks:fp8_products",),
+    "kernels/sampling": ("kernel_checks:sampling",),
+    "kernels/sampled-frequencies": ("kernel_checks:sampled_frequencies",),
+    "kernels/logprobs": ("kernel_checks:logprobs",),
     "kernels/large-cache": ("kernel_checks:large_cache",),
     "kernels/rotary": ("kernel_checks:rotary",),
     "kernels/store": ("kernel_checks:head_norms_and_plain_store",),
     "kernels/norm": ("kernel_checks:norm",),
     "kernels/activation": ("kernel_checks:activation",),
-    "kernels/products": ("kernel_checks:products",),
-    "kernels/fp8-products": ("kernel_checks:fp8_products",),
     "kernels/blocks": ("kernel_checks:blocks",),
-    "kernels/sampling": ("kernel_checks:sampling",),
-    "kernels/logprobs": ("kernel_checks:logprobs",),
-    "engine/staging": ("engine_checks:staging",),
-    "engine/transformers/0.6b": ("accuracy:against_transformers", "0.6b"),
-    "engine/transformers/0.6b-float16": ("accuracy:against_transformers", "0.6b", "float16"),
-    "engine/transformers/0.6b-fp8": ("accuracy:against_transformers", "0.6b", "bfloat16", "fp8"),
-    "engine/transformers/8b": ("accuracy:against_transformers", "8b"),
-    "engine/graphs/0.6b": ("engine_checks:graphs_against_eager", "0.6b"),
-    "engine/graphs/8b": ("engine_checks:graphs_against_eager", "8b"),
-    "engine/invariance/0.6b": ("engine_checks:invariance", "0.6b"),
-    "engine/invariance/8b": ("engine_checks:invariance", "8b"),
-    "engine/speculation": ("engine_checks:speculation", "0.6b"),
-    "engine/kv-sharing": ("engine_checks:kv_sharing", "0.6b"),
-    "engine/collectives": ("rank_checks:collectives",),
-    "engine/no-stalls": ("engine_checks:no_stalls", "0.6b"),
-    "engine/memory": ("engine_checks:memory", "8b"),
-    "speed/decode-attention": ("attention_speed:decode",),
-    "speed/prefill-attention": ("attention_speed:prefill",),
-    "speed/decode-step/8b": ("engine_speed:decode_step", "8b"),
-    "speed/decode-step/0.6b": ("engine_speed:decode_step", "0.6b"),
-    "speed/deterministic": ("engine_speed:deterministic_cost", "8b"),
+}
+_LARGE: dict[str, Check] = {
+    "large/transformers": ("model_checks:decoder", "8b"),
+    "large/memory": ("engine_checks:memory", "8b"),
+    "large/invariance": ("engine_checks:invariance", "8b"),
+    "large/graphs": ("engine_checks:graphs_against_eager", "8b"),
+}
+
+PARTS = {
+    "main": Part(_MAIN),
+    "speed": Part(_SPEED),
+    "models": Part(_MODELS, parallel=True),
+    "features": Part(_FEATURES, parallel=True),
+    "kernels": Part(_KERNELS, parallel=True),
+    "large": Part(_LARGE),
 }

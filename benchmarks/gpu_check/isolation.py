@@ -1,18 +1,29 @@
 """Runs checks in a child process, so that a CUDA fault, a crash or a hang costs only one check."""
 
+import contextlib
 import gc
+import json
 import multiprocessing
 import pkgutil
 import signal
+import sys
 import time
 import traceback
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, Self
 
+import psutil
+
+Outcome = dict[str, Any]
+
 
 class Isolated:
-    """Functions are named as `module:name`. Each is given what `setup` made, and returns its figures."""
+    """Functions are named as `module:name`, and each is given what `setup` made.
+
+    A function returns a dict of figures, or yields several. What it has yielded outlives its failure.
+    """
 
     def __init__(self, setup: str, arguments: list[Any]) -> None:
         self._setup = setup, arguments
@@ -22,22 +33,52 @@ class Isolated:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop()
+        self.close()
 
-    def call(self, function: str, arguments: list[Any], seconds: float) -> dict[str, Any]:
-        started = time.monotonic()
+    def call(
+        self, function: str, arguments: list[Any], seconds: float, on_progress: Callable[[Outcome], None]
+    ) -> Outcome:
+        started, figures = time.monotonic(), dict[str, Any]()
+
+        def outcome(status: str) -> Outcome:
+            return {"status": status, "seconds": round(time.monotonic() - started, 1), "figures": {**figures}}
+
+        ending: Outcome
+        on_progress(outcome("running"))
         process, connection = self._child = self._child or self._start()
         try:
             connection.send((function, arguments))
-            ready = connection.poll(seconds)
-            outcome = connection.recv() if ready else {"error": f"it did not end within {seconds:.0f} s"}
+            while connection.poll(max(0, started + seconds - time.monotonic())):
+                ending = connection.recv()
+                if "figures" not in ending:
+                    break
+                figures |= json.loads(ending["figures"])
+                on_progress(outcome("running"))
+            else:
+                ending = {"error": f"it did not end within {seconds:.0f} s"}
         except (EOFError, OSError):
+            process.join(5)
+            ending = {"error": f"its process ended with status {process.exitcode}"}
+        if ending:  # a CUDA fault spoils the whole process
+            self.close()
+        return outcome("failed" if ending else "passed") | ending
+
+    def kill(self) -> None:
+        """End the child and all that it started, since a worker that was left would keep the GPU's memory."""
+        if (child := self._child) and child[0].is_alive():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                parent = psutil.Process(child[0].pid)
+                parent.suspend()  # so that it starts nothing more
+                for process in *parent.children(recursive=True), parent:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        if self._child is not None:
+            (process, connection), self._child = self._child, None
             process.join(10)
-            outcome = {"error": f"its process ended with status {process.exitcode}"}
-        if "error" in outcome:  # a CUDA fault spoils the whole process
-            self._stop()
-        status = "failed" if "error" in outcome else "passed"
-        return {"status": status, "seconds": round(time.monotonic() - started, 1), **outcome}
+            connection.close()
 
     def _start(self) -> tuple[BaseProcess, Connection]:
         ours, theirs = multiprocessing.Pipe()
@@ -45,13 +86,6 @@ class Isolated:
         process.start()
         theirs.close()
         return process, ours
-
-    def _stop(self) -> None:
-        if self._child is not None:
-            (process, connection), self._child = self._child, None
-            process.kill()
-            process.join()
-            connection.close()
 
 
 def _serve(connection: Connection, setup: str, setup_arguments: list[Any]) -> None:
@@ -61,9 +95,23 @@ def _serve(connection: Connection, setup: str, setup_arguments: list[Any]) -> No
         function, arguments = connection.recv()
         try:
             shared = shared or pkgutil.resolve_name(setup)(*setup_arguments)
-            outcome = {"figures": pkgutil.resolve_name(function)(shared, *arguments)}
+            _send_figures(connection, pkgutil.resolve_name(function)(shared, *arguments))
+            release_memory()
+            gc.freeze()  # what is left is the libraries, which later collections need not search
+            connection.send({})
         except Exception as error:
-            outcome = {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
-        connection.send(outcome)
-        gc.collect()  # so that the next check has the device's memory
-        gc.freeze()  # what is left is the libraries, which later collections need not search
+            connection.send(
+                {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
+            )
+
+
+def _send_figures(connection: Connection, figures: Outcome | Iterator[Outcome]) -> None:
+    for part in [figures] if isinstance(figures, dict) else figures:
+        connection.send({"figures": json.dumps(part)})  # a figure that is not JSON fails only its own check
+
+
+def release_memory() -> None:
+    """Give the device's memory that nothing refers to back to other engines and processes."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()

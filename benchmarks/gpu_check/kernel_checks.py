@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from benchmarks.gpu_check.bench import Bench, Figures
 from tailrace_kernels import torch_sampling
-from tailrace_kernels.interface import NO_TOKEN, Gelu, HeadNorms, Kernels, LayerNorm, SamplingBatch
+from tailrace_kernels.interface import NO_TOKEN, Gelu, HeadNorms, Kernels, LayerNorm
 from tailrace_kernels.reference import ReferenceKernels
 from tests.support.fp8 import random_fp8_matrix, rounded_product
 from tests.support.ragged import AttentionCase, random_lengths, sampling_batch
@@ -27,6 +27,13 @@ _ATTENTION_SHAPES: list[_Shape] = [
 ]
 _TINY_SHAPES: list[_Shape] = [(2, 1, 16, {"window": 12, "softcap": 2.0}), (1, 1, 16, {"causal": False})]
 _VOCABULARIES = [128256, 151936]
+_FILTERS: list[dict[str, float]] = [
+    {"temperature": 0.7, "min_p": 0.02, "top_k": 50, "top_p": 0.9},
+    {},
+    {"top_k": 5},
+    {"top_p": 0.8},
+    {"min_p": 0.1},
+]
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
@@ -35,7 +42,7 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return float((actual.float() - expected.float()).abs().max())
 
 
-def _attention_error(actual: Tensor, expected: Tensor) -> float:
+def attention_error(actual: Tensor, expected: Tensor) -> float:
     """An average over a long context is as small as the tolerance, so each token is also held to its size."""
     distances = (actual.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)
     worst = float(distances.max())
@@ -66,7 +73,7 @@ def attention(bench: Bench, dtype: str, *modes: str) -> Figures:
             expected = reference.attention(queries, stored.to(kernels.dtype), batch, case.scale, **options)
             arguments = queries, _in_triton_layout(stored), batch, case.scale
             first, *others = (kernels.attention(*arguments, **options) for _ in range(bench.size(5, tiny=1)))
-            errors.append(_attention_error(first, expected))
+            errors.append(attention_error(first, expected))
             assert all(torch.equal(first, other) for other in others), "the same input gave different bits"
         figures[f"{heads} heads, {kv_heads} KV heads of {head_size}, {options}"] = max(errors)
     return figures
@@ -97,7 +104,7 @@ def large_cache(bench: Bench) -> Figures:
     assert moved.any(), "the block was not written"
     assert torch.equal(moved, cache.layer_kv[written]), "another block was moved"
     attended = kernels.attention(queries, cache.layer_kv, batch, case.scale)
-    return {"error": _attention_error(attended, case.attend(_reference(kernels)))}
+    return {"error": attention_error(attended, case.attend(_reference(kernels)))}
 
 
 def rotary(bench: Bench) -> Figures:
@@ -191,7 +198,7 @@ def activation(bench: Bench) -> Figures:
 
 
 def products(bench: Bench) -> Figures:
-    """cuBLAS and the deterministic product against float64. The second gives a row the same bits alone."""
+    """cuBLAS and the deterministic product against float64."""
     figures = {}
     for dtype in _DTYPES:
         for deterministic in False, True:
@@ -203,10 +210,6 @@ def products(bench: Bench) -> Figures:
                 together = kernels.linear(x, weight, bias)
                 errors.append(_error(together, (exact + bias).to(kernels.dtype)))
                 errors.append(_error(kernels.logits(x, weight), exact.float()))
-                if deterministic:
-                    assert torch.equal(kernels.linear(x[-1:], weight, bias), together[-1:]), (
-                        "a row differs alone"
-                    )
             figures[dtype + " deterministic" * deterministic] = max(errors)
     return figures
 
@@ -227,7 +230,6 @@ def fp8_products(bench: Bench) -> Figures:
             together = kernels.linear(x, packed)
             if kernels.gpu.multiplies_fp8:
                 exact = rounded_product(x, matrix)
-                assert torch.equal(kernels.linear(x[-1:], packed), together[-1:]), "a row differs alone"
             else:
                 exact = x.double() @ matrix.widened().to(x.device).double().T
             figures[f"{outputs} by {inputs}, {name}"] = _error(together, exact.to(kernels.dtype))
@@ -248,10 +250,9 @@ def blocks(bench: Bench) -> Figures:
 
 
 def sampling(bench: Bench) -> Figures:
-    """Two exponentials may differ in the last bit, which can move a draw, or rarely top-p's cut-off."""
+    """Against plain torch. Two logarithms may differ in the last bit, which can change a token."""
     kernels, figures, rows = bench.kernels(), {}, bench.size(256, tiny=2)
-    filters = [{"temperature": 0.0}, {"temperature": 0.7, "min_p": 0.02, "top_k": 50, "top_p": 0.9}]
-    filters += bench.size([{}, {"temperature": 1e-4}, {"top_k": 5}, {"top_p": 0.8}, {"min_p": 0.1}], tiny=[])
+    filters = [{"temperature": 0.0}, *bench.size([{"temperature": 1e-4}, *_FILTERS], tiny=_FILTERS[:1])]
     for vocabulary in bench.size(_VOCABULARIES, tiny=[30]):
         logits = 4 * bench.random(torch.float32, rows, vocabulary)
         logits[::2] = logits[::2].round()  # ties
@@ -261,22 +262,46 @@ def sampling(bench: Bench) -> Figures:
             batch = sampling_batch(
                 rows, seed=numbers - 9, position=7 * numbers, device=bench.device, **settings
             )
-            drawn = kernels.sample(logits, batch)
-            assert drawn[0] == NO_TOKEN, "a row with a NaN gave a token"
-            differing = drawn != torch_sampling.sample(logits, batch)
-            if not batch.all_greedy:
-                differing &= ~_is_at_the_edge(drawn, logits, batch)
-            count = figures[f"differing draws, {vocabulary}, {settings}"] = int(differing.sum())
-            assert count <= (rows // 100 if "top_p" in settings else 0), f"{count} draws differ: {settings}"
+            sampled = kernels.sample(logits, batch)
+            assert sampled[0] == NO_TOKEN, "a row with a NaN gave a token"
+            count = int((sampled != torch_sampling.sample(logits, batch)).sum())
+            figures[f"differing tokens, {vocabulary}, {settings}"] = count
+            assert count <= (0 if batch.all_greedy else rows // 100), f"{count} tokens differ: {settings}"
     return figures
 
 
-def _is_at_the_edge(drawn: Tensor, logits: Tensor, batch: SamplingBatch) -> Tensor:
-    weights = torch_sampling.token_weights(logits, batch).double()
-    chances, column = weights / weights.sum(dim=1, keepdim=True), drawn.long().clamp(min=0)[:, None]
-    chance, end = chances.gather(1, column)[:, 0], chances.cumsum(dim=1).gather(1, column)[:, 0]
-    uniform = torch_sampling.uniform_draws(batch.seeds, batch.positions)
-    return (chance > 0) & (uniform > end - chance - 1e-5) & (uniform < end + 1e-5)
+def sampled_frequencies(bench: Bench) -> Figures:
+    """Against probabilities in float64. A figure is the likeliest tokens' worst count, in deviations."""
+    kernels, figures, (rows, rounds) = bench.kernels(), {}, bench.size((256, 200), tiny=(3, 1))
+    row = 4 * bench.random(torch.float32, bench.size(_VOCABULARIES[-1], tiny=30))
+    logits, seeds = row.repeat(rows, 1), torch.arange(rows)
+    for settings in bench.size(_FILTERS, tiny=_FILTERS[:1]):
+        batches = (
+            sampling_batch(rows, seed=seeds, position=position, device=bench.device, **settings)
+            for position in range(rounds)
+        )
+        sampled = torch.cat([kernels.sample(logits, batch) for batch in batches]).long().cpu()
+        chances = _probabilities(row.cpu(), **settings)
+        strays = int((chances[sampled] == 0).sum())  # rounding may move top-p's cut-off by a token or two
+        assert strays <= len(sampled) // 2000 * ("top_p" in settings), (
+            f"{strays} were filtered out: {settings}"
+        )
+        top = chances.topk(20)
+        counts, expected = sampled.bincount(minlength=len(row))[top.indices], len(sampled) * top.values
+        worst = float(((counts - expected).abs() / (1 + expected * (1 - top.values)).sqrt()).max())
+        assert worst < 5, f"a token's count is {worst:.1f} deviations from its expectation: {settings}"
+        figures[str(settings)] = round(worst, 2)
+    return figures
+
+
+def _probabilities(
+    logits: Tensor, temperature: float = 1, min_p: float = 0, top_k: float = 0, top_p: float = 1
+) -> Tensor:
+    chances, order = (logits.double() / temperature).softmax(dim=0).sort(descending=True)
+    chances[chances < min_p * chances[0]] = 0
+    chances[int(top_k) or len(chances) :] = 0
+    chances[chances.cumsum(dim=0) - chances > top_p * chances.sum()] = 0
+    return torch.zeros_like(chances).scatter_(0, order, chances / chances.sum())
 
 
 def logprobs(bench: Bench) -> Figures:

@@ -1,44 +1,21 @@
-"""Models of real dimensions with random weights, as engines and in transformers."""
+"""Decoders with the dimensions of real ones and random weights, as engines and in transformers."""
 
-import json
 import random
-import zlib
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors.torch import save_file
-from torch import Tensor
-
 from benchmarks.gpu_check.bench import Bench
-from tailrace_engine.checkpoint import Checkpoint
-from tailrace_engine.config import EngineConfig
+from benchmarks.gpu_check.checkpoints import cached, load_reference, make_tokenizer, save_random_model
+from benchmarks.gpu_check.isolation import release_memory
+from tailrace import Request, Result, Sampling
+from tailrace_engine import Engine, EngineConfig
 from tailrace_engine.core import EngineCore
-from tailrace_engine.core_messages import CoreRequest, RequestUpdate, SamplingParams, TokenLogprobs
-from tailrace_engine.execution.startup import start_runner
-from tailrace_engine.models import Model, load_model
-from tailrace_engine.models.decoder import Decoder
-from tailrace_engine.models.decoder_config import read_decoder_config
-from tailrace_engine.models.weight_files import WeightFiles
-from tailrace_kernels.interface import Kernels
 
-_FIELDS = (
+_SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
-    *(
-        "num_attention_heads",
-        "num_key_value_heads",
-        "head_dim",
-        "max_position_embeddings",
-        "tie_word_embeddings",
-    ),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "max_position_embeddings"),
 )
-_SHAPES = {
-    "8b": (128256, 4096, 14336, 32, 32, 8, 128, 131072, False),  # Llama-3.1-8B
-    "0.6b": (151936, 1024, 3072, 28, 16, 8, 128, 40960, True),  # Qwen3-0.6B
-    "tiny 8b": (64, 32, 48, 1, 2, 1, 16, 256, False),
-    "tiny 0.6b": (64, 16, 48, 1, 2, 1, 16, 256, True),
-}
+_TINY_SIZES = (320, 32, 48, 1, 2, 1, 16, 256)
 _LLAMA_3_ROTARY = {
     "rope_type": "llama3",
     "rope_theta": 500000.0,
@@ -46,108 +23,95 @@ _LLAMA_3_ROTARY = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
 }
-_EMBEDDING = "model.embed_tokens.weight"
-
-Outputs = dict[tuple[int, int], list[TokenLogprobs]]
-"""By request and sample."""
-
-
-class RandomWeights(WeightFiles):
-    """A tensor is a function of its name, made on the device. So 16 GB need be neither stored nor read."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.unread = {_EMBEDDING: Path()}
-        self._device = device
-
-    def take(self, name: str, *shape: int) -> Tensor:
-        self.unread.pop(name, None)
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        noise = torch.randn(shape, generator=generator, device=self._device)
-        return (noise.mul_(shape[1] ** -0.5) if len(shape) == 2 else 1 + noise / 10).bfloat16()
+_TIED = {"tie_word_embeddings": True}
+# A family's subject has the widths of a real model, and few layers, since all layers run the same kernels.
+_SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "8b": ("llama", (128256, 4096, 14336, 32, 32, 8, 128, 131072), {}),  # Llama-3.1-8B
+    "0.6b": ("qwen3", (151936, 1024, 3072, 28, 16, 8, 128, 40960), _TIED),  # Qwen3-0.6B
+    "llama": ("llama", (49152, 576, 1536, 4, 9, 3, 64, 8192), _TIED),
+    "mistral": ("mistral", (32000, 4096, 14336, 2, 32, 8, 128, 32768), {"sliding_window": 600}),
+    "qwen2": ("qwen2", (151936, 896, 4864, 4, 14, 2, 64, 32768), _TIED),
+    "qwen3": ("qwen3", (151936, 1024, 3072, 4, 16, 8, 128, 40960), _TIED),
+    "gpt2": ("gpt2", (50257, 768, 3072, 4, 12, 12, 64, 4096), {}),
+    # These two run through transformers. The second is as large as Qwen3-0.6B, to be timed beside it.
+    "gemma2": ("gemma2", (32000, 2304, 9216, 2, 8, 4, 256, 8192), {"sliding_window": 600}),
+    "granite": ("granite", (151936, 1024, 3072, 28, 16, 8, 128, 40960), {"attention_multiplier": 0.09}),
+}
 
 
 class Subject:
-    def __init__(self, bench: Bench, shape: str, **changes: int) -> None:
-        shape = bench.size(shape, tiny=f"tiny {shape}")
-        self.settings: dict[str, Any] = dict(zip(_FIELDS, _SHAPES[shape], strict=True))
-        original = {"original_max_position_embeddings": self.settings["max_position_embeddings"] // 16}
-        rotary = _LLAMA_3_ROTARY | original if "8b" in shape else {"rope_type": "default", "rope_theta": 1e6}
-        self.settings |= {"rope_parameters": rotary, "rms_norm_eps": 1e-5} | changes
-        self.settings["model_type"] = "llama" if "8b" in shape else "qwen3"
-        self._bench, self._folder = bench, bench.folder / shape
-        self._folder.mkdir(exist_ok=True)
-        (self._folder / "config.json").write_text(json.dumps(self.settings))
+    def __init__(self, bench: Bench, shape: str) -> None:
+        model_type, sizes, more = _SHAPES[shape]
+        self.bench = bench
+        self.settings: dict[str, Any] = dict(zip(_SIZES, bench.size(sizes, tiny=_TINY_SIZES), strict=True))
+        self.end = self.settings["vocab_size"] - 1
+        self.settings |= more | {"model_type": model_type, "eos_token_id": self.end}
+        self.settings |= {"bos_token_id": self.end, "pad_token_id": None}
+        if shape == "8b":
+            original = {"original_max_position_embeddings": self.settings["max_position_embeddings"] // 16}
+            self.settings["rope_parameters"] = _LLAMA_3_ROTARY | original
+        if bench.tiny and "sliding_window" in more:
+            self.settings["sliding_window"] = 12
+        if shape == "gpt2":
+            self.settings["n_inner"] = self.settings.pop("intermediate_size")
+            del self.settings["num_key_value_heads"], self.settings["head_dim"]
+        self.folder = cached(bench, shape, self.settings, self._write)
 
-    def engine(self, *, from_file: bool = False, **options: Any) -> EngineCore:
-        """With a GPU's defaults. The tiny mode takes the CPU's kernels, since the interpreter is slow."""
-        defaults: dict[str, Any] = {"device": str(self._bench.device), "kv_cache_tokens": 16384}
-        if self._bench.tiny:
-            defaults |= {
-                "threads": 1,
-                "run_ahead": True,
-                "cuda_graphs": True,
-                "max_seqs": 4,
-                "max_step_tokens": 32,
-            }
-        config, checkpoint = EngineConfig(**defaults | options), Checkpoint("random", "", str(self._folder))
-        if from_file:
-            parameters = self.in_transformers(torch.bfloat16).named_parameters()
-            save_file({name: tensor.cpu() for name, tensor in parameters}, self._folder / "model.safetensors")
-            del parameters
-        torch.cuda.empty_cache()
-        runner = start_runner(checkpoint, config, load_model if from_file else self._make_model)
-        return EngineCore(checkpoint, config, runner)
+    def _write(self, folder: Path) -> None:
+        save_random_model(self.bench, folder, "AutoModelForCausalLM", self.settings)
+        make_tokenizer(self.settings["vocab_size"]).save_pretrained(folder)
 
-    def in_transformers(self, dtype: torch.dtype) -> Any:
-        from transformers import AutoConfig, AutoModelForCausalLM
+    def engine(self, **options: Any) -> Engine:
+        return start_engine(self.bench, self.folder, **options)
 
-        with self._bench.device:
-            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**self.settings), dtype=dtype)  # type: ignore[no-untyped-call]
-        weights = RandomWeights(self._bench.device)
-        for name, parameter in model.named_parameters():
-            parameter.copy_(weights.take(name, *parameter.shape))
-        return model.eval()
+    def reference(self, dtype: str = "bfloat16") -> Any:
+        """Of transformers' kinds of attention, only the eager one caps Gemma 2's scores."""
+        release_memory()
+        attention = "eager" if self.settings["model_type"] == "gemma2" else "sdpa"
+        return load_reference(self.bench, self.folder, dtype=dtype, attn_implementation=attention)
 
     def prompts(self, lengths: list[int], *, shared: int = 0, seed: int = 0) -> list[list[int]]:
-        generator, tokens = random.Random(seed), range(self.settings["vocab_size"])
+        """Of whole words, since a prompt that ended inside a character would change its output's text."""
+        generator, tokens = random.Random(seed), range(256, self.end)
         start = generator.choices(tokens, k=shared)
         return [start + generator.choices(tokens, k=length) for length in lengths]
 
     def bytes_read(self, context_tokens: float) -> float:
         """By a decode step in 16 bits: every matrix but the input embedding, and the keys and values."""
         vocabulary, hidden, inner, layers, heads, kv_heads, head_size = map(
-            self.settings.__getitem__, _FIELDS[:7]
+            self.settings.__getitem__, _SIZES[:7]
         )
         layer = hidden * (2 * (heads + kv_heads) * head_size + 3 * inner)
         return float(2 * (vocabulary * hidden + layers * (layer + 2 * kv_heads * head_size * context_tokens)))
 
-    def _make_model(self, folder: Path, kernels: Kernels, max_positions: int | None) -> Model:
-        return Decoder(
-            read_decoder_config(self.settings), RandomWeights(kernels.device), kernels, max_positions
-        )
+
+def start_engine(bench: Bench, folder: Path, **options: Any) -> Engine:
+    """With a GPU's defaults, but for sizes that let several engines share it and start soon.
+
+    The tiny mode takes the CPU's kernels, since the interpreter is slow.
+    """
+    defaults: dict[str, Any] = {"model": str(folder), "device": str(bench.device), "kv_cache_tokens": 16384}
+    defaults |= {"max_seqs": bench.size(16, tiny=4), "max_step_tokens": bench.size(1024, tiny=32)}
+    if bench.tiny:
+        defaults |= {"threads": 1, "run_ahead": True, "cuda_graphs": True}
+        options.pop("dtype", None)  # the CPU's kernels have only float32
+    release_memory()
+    return Engine(EngineConfig(**defaults | options))
 
 
-def request(key: int, prompt: list[int], samples: int = 1, **params: Any) -> CoreRequest:
-    outputs: dict[int, list[int]] = {index: [] for index in range(samples)}
-    return CoreRequest(
-        key=key, prompt_token_ids=prompt, params=SamplingParams(**params), outputs=outputs, seed=key
-    )
+def core_of(engine: Engine) -> EngineCore:
+    """For its counts, and to time steps without the text layer, which a worker runs in another process."""
+    return engine._core
 
 
-def generate(core: EngineCore, requests: list[CoreRequest]) -> Outputs:
-    """Each sample's tokens, with their logprobs where those were asked for."""
-    for each in requests:
-        core.add(each)
-    outputs: Outputs = defaultdict(list)
-    while core.has_work:
-        for update in core.step().updates:
-            if has_token(update):
-                outputs[update.key, update.index].append(
-                    update.logprobs or TokenLogprobs([update.token_id or 0], [], 0)
-                )
-    return outputs
+def request(prompt: list[int], lora: str | None = None, **sampling: Any) -> Request:
+    """It is greedy and runs to its `max_tokens`, unless it says otherwise."""
+    options: dict[str, Any] = {"temperature": 0, "ignore_eos": True} | sampling
+    return Request(prompt_token_ids=prompt, lora=lora, sampling=Sampling(**options))
 
 
-def has_token(update: RequestUpdate) -> bool:
-    assert update.failure is None, update.failure
-    return update.token_id is not None
+def generate(engine: Engine, requests: list[Request]) -> list[Result]:
+    results = engine.generate(requests)
+    for number, result in enumerate(results):
+        assert result.error is None, f"request {number} failed: {result.error}"
+    return results
