@@ -75,14 +75,14 @@ LayerStack = Callable[[Tensor, Tensor, RaggedBatch, Tensor], Tensor]
 
 @dataclass(frozen=True, slots=True)
 class SamplingBatch:
-    """How to draw from each row of logits. The filters apply in the order of the fields."""
+    """How to sample from each row of logits. The filters apply in the order of the fields."""
 
     temperatures: Tensor  # float32 [rows]; 0 takes the largest logit, and the lowest ID among equals
     min_p: Tensor  # float32 [rows]; 0 is off
     top_k: Tensor  # int32 [rows]; 0 is off; logits equal to the k-th are kept
     top_p: Tensor  # float32 [rows]; 1 is off; logits equal to the last one needed are kept
     seeds: Tensor  # int64 [rows]
-    positions: Tensor  # int32 [rows]; the draw is a function of (seed, position)
+    positions: Tensor  # int32 [rows]; each token's noise is a function of (seed, position, token)
     all_greedy: bool  # known on the host, so that a device need not be asked
 
 
@@ -219,7 +219,10 @@ class Kernels(Protocol):
         return stack
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
-        """One token from each row of float32 `[rows, vocabulary]` logits, which stay as they are. int32."""
+        """One token from each row of float32 `[rows, vocabulary]` logits, which stay as they are. int32.
+
+        Every back end gives the token that `torch_sampling` does, unless the choice is within rounding.
+        """
 
     def top_logprobs(self, logits: Tensor, chosen: Tensor, k: int) -> TopLogprobs:
         """Log-softmax of float32 logits at the int32 `chosen` tokens and at the `k >= 0` likeliest."""

@@ -1,53 +1,71 @@
-"""Sampling and log-probabilities in plain torch, with no generator state and no wait for the device."""
+"""Sampling and log-probabilities in plain torch. This module defines the sampler of every back end.
+
+A token is sampled by Gumbel-max: of the tokens that the filters keep, it is the one with the largest
+`logit / temperature + noise`. The noise is a hash of (seed, position, token), so there is no generator state,
+and a small change in the logits changes the token only about as often as it changes the distribution.
+"""
 
 import torch
 from torch import Tensor
 
 from tailrace_kernels.interface import NO_TOKEN, SamplingBatch, TopLogprobs
 
-# Weights are summed as integers, since a device may add floats in any order. The likeliest token weighs
-# this much, which leaves room for a vocabulary of 2**22 and drops tokens 10**12 times less likely.
-LARGEST_WEIGHT = 2.0**40
-
-# SplitMix64's constants, as signed integers.
+# SplitMix64 turns a seed and a position into a row's 64-bit key. Its constants are signed here.
 GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
-FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
-SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
+KEY_MULTIPLIERS = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
+# Chris Wellons' triple32 hashes a token with that key. Vector units multiply 32 bits much faster than 64.
+TOKEN_MULTIPLIERS = 0xED5AD4BB, 0xAC4C1B51, 0x31848BAB
 
-
-def uniform_draws(seeds: Tensor, positions: Tensor) -> Tensor:
-    """float64 in [0, 1): output number `position` of a SplitMix64 stream that starts at the mixed seed."""
-    bits = _mix(_mix(seeds) + (positions.long() + 1) * GOLDEN_GAMMA)
-    return _shift_right(bits, 11).double() * 2.0**-53
+LARGEST_UNIFORM = 1 - 2.0**-24
+LOWEST_NOISE = -3.0
+"""No token's noise is as low as this, and none is above 23."""
+LOWEST_TEMPERATURE = 1e-30
+"""A lower temperature, unless it is 0, counts as this one, because a subnormal may be flushed to zero."""
+FLOAT32_MAX = torch.finfo(torch.float32).max
+"""An infinite logit, which a penalty can make, counts as this."""
 
 
 def sample(logits: Tensor, batch: SamplingBatch) -> Tensor:
     """See `Kernels.sample`."""
     largest, tokens = logits.max(dim=1)
     if not batch.all_greedy:
-        cumulative = token_weights(logits, batch).cumsum(dim=1)
-        total = cumulative[:, -1]
-        target = (uniform_draws(batch.seeds, batch.positions) * total).long().minimum(total - 1)
-        drawn = torch.searchsorted(cumulative, target[:, None], right=True)[:, 0]
-        tokens = torch.where(batch.temperatures > 0, drawn, tokens)
+        noise = gumbel_noise(batch.seeds, batch.positions, logits.shape[1])
+        sampled = (filtered_logits(logits, batch) + noise).argmax(dim=1)
+        tokens = torch.where(batch.temperatures > 0, sampled, tokens)
     return torch.where(largest > -torch.inf, tokens, NO_TOKEN).int()
 
 
-def token_weights(logits: Tensor, batch: SamplingBatch) -> Tensor:
-    """int64 `[rows, vocabulary]`, in proportion to each token's chance after temperature and filters."""
-    vocabulary = logits.shape[1]
-    logits = logits.clamp(max=torch.finfo(logits.dtype).max)  # a penalty may have overflowed
+def filtered_logits(logits: Tensor, batch: SamplingBatch) -> Tensor:
+    """`(logit - largest) / temperature` in float64, and -inf for the tokens that a filter drops."""
+    vocabulary, temperatures = logits.shape[1], batch.temperatures.clamp(min=LOWEST_TEMPERATURE)[:, None]
+    logits = logits.clamp(max=FLOAT32_MAX)
     ordered, order = logits.sort(dim=1, descending=True)
-    relative = ((logits - ordered[:, :1]) / batch.temperatures[:, None]).exp().nan_to_num(nan=0.0)
+    largest = ordered[:, :1]
 
     top_k = torch.where(batch.top_k > 0, batch.top_k.clamp(max=vocabulary), vocabulary).long()
-    kept = (relative >= batch.min_p[:, None]) & (logits >= ordered.gather(1, top_k[:, None] - 1))
-    weights = (relative * kept * LARGEST_WEIGHT).long()
+    floor = ordered.gather(1, top_k[:, None] - 1).maximum(largest + temperatures * batch.min_p[:, None].log())
+    scaled = ((logits.double() - largest) / temperatures).masked_fill(logits < floor, -torch.inf)
 
-    cumulative = weights.gather(1, order).cumsum(dim=1)
-    wanted = (batch.top_p[:, None].double() * cumulative[:, -1:]).ceil().long()
+    cumulative = scaled.exp().gather(1, order).cumsum(dim=1)
+    wanted = batch.top_p[:, None] * cumulative[:, -1:]
     last_needed = torch.searchsorted(cumulative, wanted).clamp(max=vocabulary - 1)
-    return weights * (logits >= ordered.gather(1, last_needed))
+    return scaled.masked_fill(logits < ordered.gather(1, last_needed), -torch.inf)
+
+
+def gumbel_noise(seeds: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
+    """float64 `[rows, vocabulary]`. The smallest uniforms, which float32 holds best, give the most noise."""
+    keys, low_half = noise_keys(seeds, positions)[:, None], 2**32 - 1
+    bits = (torch.arange(vocabulary, device=seeds.device) + keys) & low_half
+    bits = ((bits ^ (bits >> 17)) * TOKEN_MULTIPLIERS[0] + (keys >> 32)) & low_half
+    bits = ((bits ^ (bits >> 11)) * TOKEN_MULTIPLIERS[1]) & low_half
+    bits = ((bits ^ (bits >> 15)) * TOKEN_MULTIPLIERS[2]) & low_half
+    uniforms = (((bits ^ (bits >> 14)).float() + 0.5) * 2.0**-32).clamp(max=LARGEST_UNIFORM)
+    return -(-(-uniforms.double()).log1p()).log()
+
+
+def noise_keys(seeds: Tensor, positions: Tensor) -> Tensor:
+    """int64: output number `position` of a SplitMix64 stream that starts at the mixed seed."""
+    return _mix(_mix(seeds) + (positions.long() + 1) * GOLDEN_GAMMA)
 
 
 def top_logprobs(logits: Tensor, chosen: Tensor, k: int) -> TopLogprobs:
@@ -68,8 +86,8 @@ def ranking_keys(logits: Tensor) -> Tensor:
 
 
 def _mix(bits: Tensor) -> Tensor:
-    bits = (bits ^ _shift_right(bits, 30)) * FIRST_MULTIPLIER
-    bits = (bits ^ _shift_right(bits, 27)) * SECOND_MULTIPLIER
+    bits = (bits ^ _shift_right(bits, 30)) * KEY_MULTIPLIERS[0]
+    bits = (bits ^ _shift_right(bits, 27)) * KEY_MULTIPLIERS[1]
     return bits ^ _shift_right(bits, 31)
 
 

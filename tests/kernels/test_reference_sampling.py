@@ -3,11 +3,11 @@ import math
 
 import pytest
 import torch
-from scipy.stats import chisquare
+from scipy.stats import binomtest, chisquare
 from torch.testing import assert_close
 
 from tailrace_kernels.interface import NO_TOKEN
-from tailrace_kernels.torch_sampling import sample, token_weights, top_logprobs, uniform_draws
+from tailrace_kernels.torch_sampling import filtered_logits, gumbel_noise, noise_keys, sample, top_logprobs
 from tests.support.ragged import sampling_batch
 
 FILTERS = [
@@ -36,14 +36,14 @@ def warped_probabilities(logits, temperature, min_p=0.0, top_k=0, top_p=1.0):
 @pytest.mark.parametrize("settings", FILTERS, ids=str)
 def test_filters_match_transformers(settings):
     logits = random_logits(50)
-    weights = token_weights(logits, sampling_batch(50, **settings)).double()
+    weights = filtered_logits(logits, sampling_batch(50, **settings)).exp()
     expected = warped_probabilities(logits, **settings)
     assert torch.equal(weights > 0, expected > 0)
     assert_close(weights / weights.sum(dim=1, keepdim=True), expected, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
-@pytest.mark.parametrize("settings", [FILTERS[0], FILTERS[-1]], ids=str)
+@pytest.mark.parametrize("settings", FILTERS, ids=str)
 def test_draws_follow_the_distribution(settings, varied):
     draws, logits = 20_000, random_logits(1)
     batch = sampling_batch(draws, **settings, **{varied: torch.arange(draws)})
@@ -53,18 +53,46 @@ def test_draws_follow_the_distribution(settings, varied):
     assert chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 0.01
 
 
-def test_draws_are_splitmix64():
+def test_noise_keys_are_splitmix64():
     published = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]  # from a state of zero
-    draws = uniform_draws(torch.zeros(3, dtype=torch.int64), torch.arange(3))
-    assert draws.tolist() == [(bits >> 11) / 2**53 for bits in published]
+    keys = noise_keys(torch.zeros(3, dtype=torch.int64), torch.arange(3))
+    assert [key % 2**64 for key in keys.tolist()] == published
+
+
+def uniforms(seed, positions, vocabulary):
+    """The noise, through the Gumbel distribution function."""
+    return (-(-gumbel_noise(torch.tensor([seed]), positions, vocabulary)).exp()).exp()
+
+
+def assert_independent(first, second):
+    cells = (first * 8).long() * 8 + (second * 8).long()
+    assert chisquare(cells.flatten().bincount(minlength=64)).pvalue > 0.01
 
 
 @pytest.mark.parametrize("shift", [-1, 0, 1])
 def test_neighbouring_seeds_are_independent(shift):
     positions = torch.arange(1, 20_001)
-    first = uniform_draws(torch.tensor([7]), positions)
-    second = uniform_draws(torch.tensor([8]), positions + shift)
-    assert chisquare(((first * 8).long() * 8 + (second * 8).long()).bincount(minlength=64)).pvalue > 0.01
+    assert_independent(uniforms(7, positions, 2), uniforms(8, positions + shift, 2))
+
+
+@pytest.mark.parametrize("distance", [1, 16, 2**17])
+def test_the_tokens_of_a_row_have_independent_noise(distance):
+    values = uniforms(7, torch.arange(4), 2**18).view(4, -1, 2, distance)
+    assert_independent(values[:, :, 0], values[:, :, 1])
+
+
+def test_the_unlikely_tokens_of_a_large_vocabulary_get_their_share():
+    logits = torch.full((1, 2**14), -math.log(2**14 - 1), dtype=torch.float64)
+    logits[0, 0] = 0  # as likely as all the others together
+    tokens = (logits + gumbel_noise(torch.arange(1000), torch.tensor([3]), 2**14)).argmax(dim=1)
+    assert binomtest(int((tokens == 0).sum()), 1000).pvalue > 0.01
+
+
+def test_a_small_change_in_the_logits_rarely_changes_the_token():
+    logits, batch = random_logits(2000, 1000), sampling_batch(2000, seed=torch.arange(2000))
+    changed = logits + 0.03 * torch.randn(logits.shape, generator=torch.Generator().manual_seed(1))
+    distance = (logits.softmax(dim=1) - changed.softmax(dim=1)).abs().sum(dim=1).mean() / 2
+    assert (sample(logits, batch) != sample(changed, batch)).float().mean() < 2 * distance
 
 
 def test_a_row_draws_the_same_alone_and_in_a_batch():
@@ -78,7 +106,7 @@ def test_a_row_draws_the_same_alone_and_in_a_batch():
 
 @pytest.mark.parametrize("settings", [{"top_k": 2}, {"top_p": 0.6}], ids=str)
 def test_filters_keep_logits_equal_to_the_last_one_kept(settings):
-    weights = token_weights(torch.tensor([[1.0, 2.0, 0.0, 1.0, 1.0]]), sampling_batch(1, **settings))
+    weights = filtered_logits(torch.tensor([[1.0, 2.0, 0.0, 1.0, 1.0]]), sampling_batch(1, **settings)).exp()
     assert (weights[0] > 0).tolist() == [True, True, False, True, True]
 
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from tailrace_kernels import torch_sampling
 from tailrace_kernels.interface import NO_TOKEN
-from tailrace_kernels.triton import TritonKernels, ranking
+from tailrace_kernels.triton import TritonKernels, logprobs, ranking
 from tests.kernels.test_reference_sampling import FILTERS, random_logits
 from tests.support.interpreter import DEVICE, quiet_interpreter
 from tests.support.ragged import sampling_batch
@@ -18,7 +18,10 @@ pytestmark = quiet_interpreter
 
 @pytest.fixture
 def kernels(monkeypatch):
-    monkeypatch.setattr(ranking, "_LARGEST_TILE", 32)  # so that 40 logits take a whole tile and a part
+    # 40 logits then take three programs, and the last of them has a tile and no more.
+    monkeypatch.setattr(ranking, "_TILE", 8)
+    monkeypatch.setattr(ranking, "_TILES_AT_ONCE", 2)
+    monkeypatch.setattr(logprobs, "_MOST_SEARCHED", 32)
     return TritonKernels(DEVICE, torch.float16)
 
 

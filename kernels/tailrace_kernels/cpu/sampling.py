@@ -6,11 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tailrace_kernels.cpu.compiler import inlined, read_job
+from tailrace_kernels.cpu.noise import gumbel, gumbel_bound, noise_key, uniforms
 from tailrace_kernels.cpu.pointers import Floats, Int32s, Int64s
 from tailrace_kernels.cpu.vectors import (
     LANES,
+    Vector,
     any_lane,
     exp_of_nonpositive,
+    fma,
     lane_max,
     lane_sum,
     load,
@@ -21,10 +24,10 @@ from tailrace_kernels.cpu.vectors import (
     where,
 )
 from tailrace_kernels.interface import NO_TOKEN
+from tailrace_kernels.torch_sampling import FLOAT32_MAX, LOWEST_NOISE, LOWEST_TEMPERATURE
 
 RUN = 16 * LANES  # float32 sums are this short, and add up in float64
-SCRATCH_ROWS = 4  # for each thread, each padded to whole runs
-FLOAT32_MAX = float(np.finfo(np.float32).max)
+SCRATCH_ROWS = 2  # for each thread, each padded to whole runs
 
 
 @inlined
@@ -43,76 +46,68 @@ def _copy_and_measure(logits: Floats, vocabulary: int, copy: Floats, padded: int
 
 
 @inlined
-def _weigh(
-    logits: Floats, padded: int, largest: float, temperature: float, min_p: float, out: Floats
-) -> None:
-    """Probabilities, scaled so that the largest is 1."""
-    sharpness = min(1.0 / temperature, FLOAT32_MAX)
-    for at in range(0, padded, LANES):
-        values = load(logits + at)
-        weights = where(values >= largest, 1.0, exp_of_nonpositive((values - largest) * sharpness))
-        store(out + at, where(weights >= min_p, weights, 0.0))
+def _distance(logits: Vector, largest: float) -> Vector:
+    """How far each logit is below the largest, which may be infinite."""
+    return where(logits >= largest, 0.0, logits - largest)
 
 
 @inlined
-def _total_from(logits: Floats, weights: Floats, length: int, floor: float) -> tuple[float, float]:
-    """The weight and the number of the logits that are `floor` or more."""
-    weight = count = 0.0
-    for start in range(0, length, RUN):
-        run_weight, run_count = splat(0.0), splat(0.0)
+def _weight_from(logits: Floats, padded: int, floor: float, largest: float, sharpness: float) -> float:
+    """The probability of the logits that are `floor` or more, scaled so that the largest has 1."""
+    weight = 0.0
+    for start in range(0, padded, RUN):
+        run = splat(0.0)
         for at in range(start, start + RUN, LANES):
-            kept = load(logits + at) >= floor
-            run_weight = run_weight + where(kept, load(weights + at), 0.0)
-            run_count = run_count + where(kept, 1.0, 0.0)
-        weight, count = weight + lane_sum(run_weight), count + lane_sum(run_count)
-    return weight, count
+            values = load(logits + at)
+            if any_lane(values >= floor):
+                weights = exp_of_nonpositive(_distance(values, largest) * sharpness)
+                run = run + where(values >= floor, weights, 0.0)
+        weight += lane_sum(run)
+    return weight
 
 
 @inlined
-def _keep_between(
-    logits: Floats,
-    weights: Floats,
-    length: int,
-    low: float,
-    high: float,
-    new_logits: Floats,
-    new_weights: Floats,
-) -> int:
-    """Gather the entries in `[low, high)`, pad them to whole runs, and give their padded number."""
+def _count_from(logits: Floats, length: int, floor: float) -> int:
+    counts = splat(0.0)  # exact below 2**24
+    for at in range(0, length, LANES):
+        counts = counts + where(load(logits + at) >= floor, 1.0, 0.0)
+    return int(lane_sum(counts))
+
+
+@inlined
+def _count_above(logits: Floats, padded: int, floor: float) -> int:
+    counts = splat(0.0)
+    for at in range(0, padded, LANES):
+        counts = counts + where(load(logits + at) > floor, 1.0, 0.0)
+    return int(lane_sum(counts))
+
+
+@inlined
+def _keep_between(logits: Floats, length: int, low: float, high: float, target: Floats) -> int:
+    """Gather the logits in `[low, high)`, pad them to whole vectors, and give their padded number."""
     kept = 0
     for start in range(0, length, LANES):
         values = load(logits + start)
         if any_lane(where(values < high, values, -math.inf) >= low):
             for at in range(start, start + LANES):
-                value = logits[at]
-                new_logits[kept], new_weights[kept] = value, weights[at]
+                value = target[kept] = logits[at]
                 kept += (value >= low) & (value < high)
-    while kept % RUN:
-        new_logits[kept] = -math.inf
+    while kept % LANES:
+        target[kept] = -math.inf
         kept += 1
     return kept
 
 
 @inlined
-def _cutoff(
-    logits: Floats,
-    weights: Floats,
-    padded: int,
-    low: float,
-    high: float,
-    needed: float,
-    by_weight: bool,
-    spare: Floats,
-) -> float:
-    """The highest logit in `[low, high]` such that those from it up reach `needed`, in weight or in number.
+def _kth_largest(logits: Floats, padded: int, low: float, high: float, k: int, spare: Floats) -> float:
+    """The `k`-th largest logit, held to `[low, high]`.
 
-    Bisects on the value, and drops the entries outside the interval whenever that is most of them.
+    The search bisects on the value, and drops the logits outside the interval whenever that is most of them.
     """
-    weight, from_high = _total_from(logits, weights, padded, high)
-    if (weight if by_weight else from_high) >= needed:
+    from_high = _count_from(logits, padded, high)
+    if from_high >= k:
         return high
-    length, from_low, reached_at_high = padded, float(padded), weight if by_weight else from_high
-    top = high
+    length, from_low, top = padded, padded, high
     while True:
         near, far = top - high + 1 + abs(top), top - low
         # A mask may have put -1e30 among the logits, so first halve the distance's exponent.
@@ -120,51 +115,40 @@ def _cutoff(
         middle = np.float64(np.float32(middle))
         if not low < middle < high:
             return low
-        weight, count = _total_from(logits, weights, length, middle)
-        reached = weight if by_weight else count
-        if reached >= needed:
+        count = _count_from(logits, length, middle)
+        if count >= k:
             low, from_low = middle, count
         else:
-            high, from_high, reached_at_high = middle, count, reached
+            high, from_high = middle, count
         if length > RUN and 32 * (from_low - from_high) < length:
-            length = _keep_between(logits, weights, length, low, high, spare, spare + padded)
-            logits, weights = spare, spare + padded
-            needed, from_low, from_high = needed - reached_at_high, from_low - from_high, 0.0
-            reached_at_high = 0.0
+            logits, length = spare, _keep_between(logits, length, low, high, spare)
+            k, from_low, from_high = k - from_high, from_low - from_high, 0
 
 
 @inlined
-def _scramble(bits: np.uint64) -> np.uint64:
-    """The output function of SplitMix64."""
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+def _gumbel_max(
+    logits: Floats, padded: int, floor: float, largest: float, sharpness: float, key: np.uint64, spare: Floats
+) -> int:
+    """The token with the highest noisy score, of those whose logits are `floor` or more.
 
-
-@inlined
-def _uniform(seed: int, position: int) -> float:
-    step = np.uint64(0x9E3779B97F4A7C15)
-    bits = _scramble(_scramble(np.uint64(seed) + step) + np.uint64(position + 1) * step)
-    return np.float64(bits >> np.uint64(11)) * 2.0**-53
-
-
-@inlined
-def _draw(logits: Floats, weights: Floats, padded: int, floor: float, uniform: float) -> int:
-    """Invert the distribution function. Rounding cannot land on a token of no weight."""
-    remaining = uniform * _total_from(logits, weights, padded, floor)[0]
-    chosen_run = token = 0
-    for start in range(0, padded, RUN):
-        weight = _total_from(logits + start, weights + start, RUN, floor)[0]
-        if weight > 0:
-            chosen_run = start
-            if remaining < weight:
-                break
-            remaining -= weight
-    else:
-        remaining = math.inf
-    for at in range(chosen_run, chosen_run + RUN):
-        if logits[at] >= floor and weights[at] > 0 and remaining >= 0:
-            token, remaining = at, remaining - weights[at]
+    A bound on the noise rules out nearly every token, so only a few dozen need their logarithms.
+    """
+    token, best = 0, LOWEST_NOISE  # the largest logit scores more than this
+    for start in range(0, padded, LANES):
+        values = load(logits + start)
+        if not any_lane(values >= floor):
+            continue
+        distances, noise = where(values >= floor, _distance(values, largest), -math.inf), uniforms(key, start)
+        bounds = fma(distances, sharpness, gumbel_bound(noise))
+        if any_lane(bounds > best):
+            store(spare, bounds)
+            store(spare + LANES, distances)
+            store(spare + 2 * LANES, noise)
+            for lane in range(LANES):
+                if spare[lane] > best:
+                    score = spare[LANES + lane] * sharpness + gumbel(np.float64(spare[2 * LANES + lane]))
+                    if score > best:
+                        token, best = start + lane, score
     return token
 
 
@@ -196,7 +180,7 @@ def sample(address: int, row: int, thread: int) -> int:
     job = read_job(address, SampleJob)
     padded = job.padded
     logits = job.scratch + thread * SCRATCH_ROWS * padded
-    weights, spare = logits + padded, logits + 2 * padded
+    spare = logits + padded
     largest, floor = _copy_and_measure(job.logits + row * job.vocabulary, job.vocabulary, logits, padded)
     if math.isnan(largest):
         job.out[row] = NO_TOKEN
@@ -204,24 +188,24 @@ def sample(address: int, row: int, thread: int) -> int:
     if not job.temperatures[row] > 0:
         job.out[row] = _first_from(logits, 0, padded, largest)
         return 0
-    _weigh(
-        logits,
-        padded,
-        largest,
-        np.float64(job.temperatures[row]),
-        min(np.float64(job.min_p[row]), 1.0),
-        weights,
-    )
-    ceiling = min(largest, FLOAT32_MAX)
-    for by_weight in (False, True):
-        if by_weight and job.top_p[row] < 1:
-            needed = job.top_p[row] * _total_from(logits, weights, padded, floor)[0]
-        elif not by_weight and 0 < job.top_k[row] < job.vocabulary:
-            needed = np.float64(job.top_k[row])
-        else:
-            continue
-        floor = _cutoff(logits, weights, padded, floor, ceiling, needed, by_weight, spare)
-    job.out[row] = _draw(logits, weights, padded, floor, _uniform(job.seeds[row], job.positions[row]))
+    temperature = max(np.float64(job.temperatures[row]), LOWEST_TEMPERATURE)
+    sharpness, ceiling = 1 / temperature, min(largest, FLOAT32_MAX)
+    if job.min_p[row] > 0:
+        floor = max(floor, np.float64(np.float32(ceiling + temperature * math.log(min(job.min_p[row], 1)))))
+    if 0 < job.top_k[row] < job.vocabulary:
+        floor = _kth_largest(logits, padded, floor, ceiling, np.int64(job.top_k[row]), spare)
+
+    key, top_p = noise_key(job.seeds[row], job.positions[row]), job.top_p[row]
+    wanted = top_p * _weight_from(logits, padded, floor, largest, sharpness) if top_p < 1 else math.inf
+    while True:
+        # Top-p keeps a token if the likelier ones fall short of `wanted`. If they do not, it keeps only
+        # some of them, so the winner is among them.
+        token = job.out[row] = _gumbel_max(logits, padded, floor, largest, sharpness, key, spare)
+        if not top_p < 1 or logits[token] == largest:
+            break
+        floor = np.float64(np.nextafter(logits[token], np.float32(math.inf)))
+        if _weight_from(logits, padded, floor, largest, sharpness) < wanted:
+            break
     return 0
 
 
@@ -242,10 +226,9 @@ def top_logprobs(address: int, row: int, thread: int) -> int:
     job = read_job(address, LogprobsJob)
     padded, chosen = job.padded, min(max(job.chosen[row], 0), job.vocabulary - 1)
     logits = job.scratch + thread * SCRATCH_ROWS * padded
-    weights, spare = logits + padded, logits + 2 * padded
+    spare = logits + padded
     largest, lowest = _copy_and_measure(job.logits + row * job.vocabulary, job.vocabulary, logits, padded)
-    _weigh(logits, padded, largest, 1.0, 0.0, weights)
-    total, finite = _total_from(logits, weights, padded, lowest)
+    total = _weight_from(logits, padded, lowest, largest, 1.0)
 
     token_ids = job.token_ids + row * (1 + job.k)
     token_ids[0] = chosen
@@ -253,10 +236,8 @@ def top_logprobs(address: int, row: int, thread: int) -> int:
         token_ids[1 + column] = column  # what an unusable row is left with
     if job.k and not math.isnan(largest):
         floor = -math.inf
-        if job.k <= finite:
-            floor = _cutoff(
-                logits, weights, padded, lowest, min(largest, FLOAT32_MAX), np.float64(job.k), False, spare
-            )
+        if job.k <= _count_from(logits, padded, lowest):
+            floor = _kth_largest(logits, padded, lowest, min(largest, FLOAT32_MAX), job.k, spare)
         ties = job.k - _count_above(logits, padded, floor)
         found, token = 0, -1
         while found < job.k:
@@ -274,11 +255,3 @@ def top_logprobs(address: int, row: int, thread: int) -> int:
         rank += logits[token] == logits[chosen]
     job.ranks[row] = rank
     return 0
-
-
-@inlined
-def _count_above(logits: Floats, padded: int, floor: float) -> int:
-    counts = splat(0.0)  # exact below 2**24
-    for at in range(0, padded, LANES):
-        counts = counts + where(load(logits + at) > floor, 1.0, 0.0)
-    return int(lane_sum(counts))

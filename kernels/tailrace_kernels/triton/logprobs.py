@@ -1,4 +1,4 @@
-"""Log-probabilities of chosen and likeliest tokens, with no sort and no copy of the logits."""
+"""Log-probabilities of chosen and likeliest tokens, with no sort. `ranking` describes the two launches."""
 
 import torch
 import triton
@@ -7,9 +7,17 @@ from torch import Tensor
 
 from tailrace_kernels import torch_sampling
 from tailrace_kernels.interface import TopLogprobs
-from tailrace_kernels.triton.ranking import ABOVE_EVERY_RANK, best_below, launch_options, load_tile, ranks_of
+from tailrace_kernels.triton.ranking import (
+    FLOAT32_MAX,
+    NO_KEY,
+    Tiling,
+    first_best,
+    keys_of,
+    load_tiles,
+    logits_of,
+)
 
-_MOST_SEARCHED = 32  # The kernel finds one token in each pass over a row. For more, torch selects them.
+_MOST_SEARCHED = 512  # The kernel finds the likeliest tokens one after another. For more, torch selects them.
 _ROWS_SELECTED_AT_ONCE = 8  # bounds the memory that torch takes to do so
 
 
@@ -23,16 +31,41 @@ def top_logprobs(logits: Tensor, chosen: Tensor, k: int) -> TopLogprobs:
             part = slice(start, start + _ROWS_SELECTED_AT_ONCE)
             token_ids[part, 1:] = torch_sampling.ranking_keys(logits[part]).topk(k, dim=1).indices
     top = TopLogprobs(token_ids, logits.new_empty(rows, 1 + k), token_ids.new_empty(rows))
-    searched = k if k <= _MOST_SEARCHED else 0
-    _logprobs_kernel[(rows,)](
-        logits.contiguous(), chosen.contiguous(), *top, k, searched, **launch_options(vocabulary)
-    )
+    tiling, searched = Tiling(logits), k if k <= _MOST_SEARCHED else 0
+    shared = tiling.logits, token_ids.new_empty(rows, 3, tiling.padded_tiles), chosen.contiguous()
+    _logprobs_tiles_kernel[tiling.summary_grid](*shared, **tiling.options)
+    _logprobs_kernel[(rows,)](*shared, *top, k, searched, **tiling.options)
     return top
 
 
-@triton.jit(do_not_specialize=["k", "searched"], do_not_specialize_on_alignment=["logits", "chosen"])
+@triton.jit(do_not_specialize_on_alignment=["chosen"])
+def _logprobs_tiles_kernel(
+    logits: tl.tensor,
+    summaries: tl.tensor,  # int32 [rows, 3, PADDED_TILES]; the last of the three holds float32
+    chosen: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+    PADDED_TILES: tl.constexpr,
+) -> None:
+    """Each tile's largest key, its tokens that rank before the chosen one, and its weight beside its best."""
+    place = tl.program_id(0).to(tl.int64)
+    row, tiles = logits + place * VOCABULARY, tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    summary = summaries + place * 3 * PADDED_TILES + tiles
+    values, ids = load_tiles(row, tiles, VOCABULARY, TILE)
+    keys, token = keys_of(values), tl.maximum(tl.load(chosen + place), 0)
+    top_keys = tl.max(keys, axis=1)
+    is_before = _ranks_before(keys, ids, keys_of(tl.load(row + token)), token)
+    weights = tl.exp(values - tl.maximum(logits_of(top_keys), -FLOAT32_MAX)[:, None])
+    tl.store(summary, top_keys)
+    tl.store(summary + PADDED_TILES, tl.sum(is_before.to(tl.int32), axis=1))
+    tl.store(summary + 2 * PADDED_TILES, tl.sum(weights, axis=1).to(tl.int32, bitcast=True))
+
+
+@triton.jit(do_not_specialize=["k", "searched"], do_not_specialize_on_alignment=["chosen"])
 def _logprobs_kernel(
     logits: tl.tensor,
+    summaries: tl.tensor,
     chosen: tl.tensor,
     token_ids: tl.tensor,  # [rows, 1 + k]; the columns after `searched` are given
     logprobs: tl.tensor,
@@ -41,33 +74,42 @@ def _logprobs_kernel(
     searched: tl.tensor,
     VOCABULARY: tl.constexpr,
     TILE: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+    PADDED_TILES: tl.constexpr,
 ) -> None:
-    place = tl.program_id(0).to(tl.int64)
-    row = logits + place * VOCABULARY
+    place, tiles = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_TILES)
+    row, summary = logits + place * VOCABULARY, summaries + place * 3 * PADDED_TILES + tiles
     token_ids += place * (1 + k)
     logprobs += place * (1 + k)
-    token, rank = best_below(row, ABOVE_EVERY_RANK, VOCABULARY, TILE)
-    largest = tl.load(row + token)
+    is_tile = tiles * TILE < VOCABULARY
+    tile_keys = tl.load(summary, mask=is_tile, other=NO_KEY)
+    largest = logits_of(tl.max(tile_keys, axis=0))
+    weights = tl.load(summary + 2 * PADDED_TILES, mask=is_tile, other=0).to(tl.float32, bitcast=True)
+    log_sum = tl.log(tl.sum(tl.exp(logits_of(tile_keys) - largest) * weights, axis=0))
 
     chosen_token = tl.maximum(tl.load(chosen + place), 0)
-    chosen_logit = tl.load(row + chosen_token)
-    chosen_rank = ranks_of(chosen_logit, chosen_token)
-    sums, ahead = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.int32)
-    for start in range(0, VOCABULARY, TILE):
-        tile = load_tile(row, start, VOCABULARY, TILE)
-        sums += tl.exp(tile - largest)
-        ahead += (ranks_of(tile, start + tl.arange(0, TILE)) >= chosen_rank).to(tl.int32)
-    log_sum = tl.log(tl.sum(sums, axis=0))
-    tl.store(ranks + place, tl.sum(ahead, axis=0))
+    tl.store(ranks + place, 1 + tl.sum(tl.load(summary + PADDED_TILES, mask=is_tile, other=0), axis=0))
     tl.store(token_ids, chosen_token)
-    tl.store(logprobs, chosen_logit - largest - log_sum)
+    tl.store(logprobs, tl.load(row + chosen_token) - largest - log_sum)
 
+    # `tile_keys` holds each tile's best key that is not yet taken, and tokens are taken in order of rank.
+    last_key, last_token = tl.max(tile_keys, axis=0), tl.full([], -1, tl.int32)
     for column in range(1, 1 + searched):
-        tl.store(token_ids + column, token)
-        tl.store(logprobs + column, tl.load(row + token) - largest - log_sum)
-        if column < searched:
-            token, rank = best_below(row, rank, VOCABULARY, TILE)
-    for first in range(1 + searched, 1 + k, TILE):
-        columns = first + tl.arange(0, TILE)
+        key, tile = first_best(tile_keys, tiles, 0)
+        ids = tile * TILE + tl.arange(0, TILE)
+        keys = keys_of(tl.load(row + ids, mask=ids < VOCABULARY, other=float("-inf")))
+        keys = tl.where(_ranks_before(last_key, last_token, keys, ids), keys, NO_KEY)
+        last_key, last_token = key, first_best(keys, ids, 0)[1]
+        next_key = tl.max(tl.where(ids == last_token, NO_KEY, keys), axis=0)
+        tile_keys = tl.where(tiles == tile, next_key, tile_keys)
+        tl.store(token_ids + column, last_token)
+        tl.store(logprobs + column, tl.load(row + last_token) - largest - log_sum)
+    for first in range(1 + searched, 1 + k, PADDED_TILES):
+        columns = first + tiles
         given = tl.load(token_ids + columns, mask=columns <= k, other=0)
         tl.store(logprobs + columns, tl.load(row + given) - largest - log_sum, mask=columns <= k)
+
+
+@triton.jit
+def _ranks_before(key: tl.tensor, token: tl.tensor, other_key: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return (key > other_key) | ((key == other_key) & (token < other))

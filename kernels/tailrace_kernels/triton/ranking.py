@@ -1,33 +1,60 @@
-"""Reading a row of logits in tiles, as integers that order them. One program takes each row."""
+"""What sampling and logprobs share: a row of logits as tiles, and integers that order logits.
+
+Each takes two launches. The first reads every logit once, with many programs to a row, and summarizes each
+tile of `TILE` logits. The second has one program to a row, which reads the summaries, and then only the tiles
+that can still matter.
+"""
 
 from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from tailrace_kernels import torch_sampling
 
 INFINITE_KEY = tl.constexpr(0x7F800000)
 """The key of an infinite logit. Every NaN's is above it, and minus infinity's is its negative."""
-ABOVE_EVERY_RANK = tl.constexpr(2**63 - 1)
-_LAST_ID = tl.constexpr(2**31 - 1)
-_LARGEST_TILE = 4096
+NO_KEY = tl.constexpr(-0x7F800001)
+"""Below the key of every logit."""
+NO_ID = tl.constexpr(2**31 - 1)
+"""Above every token's ID and every tile's number."""
+FLOAT32_MAX = tl.constexpr(torch_sampling.FLOAT32_MAX)
+
+_TILE = 128
+_TILES_AT_ONCE = 32
 
 
-def launch_options(vocabulary: int) -> dict[str, Any]:
-    tile = min(max(triton.next_power_of_2(vocabulary), 32), _LARGEST_TILE)
-    # Without fusion, an expression gives the same bits in each pass that repeats it.
-    return {
-        "VOCABULARY": vocabulary,
-        "TILE": tile,
-        "num_warps": max(1, tile // 256),
-        "maxnreg": 128,
-        "enable_fp_fusion": False,
-    }
+class Tiling:
+    """How the rows of some logits are cut. It depends on the vocabulary alone, and so does every sum."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.logits = logits.contiguous()
+        if self.logits.data_ptr() % 16:  # Triton would compile another build for it, with narrower loads
+            self.logits = self.logits.clone()
+        self.rows, vocabulary = logits.shape
+        tiles = triton.cdiv(vocabulary, _TILE)
+        self.padded_tiles = triton.next_power_of_2(tiles)
+        at_once = min(_TILES_AT_ONCE, self.padded_tiles)
+        self.summary_grid = self.rows, triton.cdiv(tiles, at_once)
+        self.options: dict[str, Any] = {
+            "VOCABULARY": vocabulary,
+            "TILE": _TILE,
+            "AT_ONCE": at_once,
+            "PADDED_TILES": self.padded_tiles,
+            "num_warps": max(1, at_once // 4),
+            "maxnreg": 128,
+            "enable_fp_fusion": False,  # so that an expression gives the same bits wherever it is repeated
+        }
 
 
 @triton.jit
-def load_tile(row: tl.tensor, start: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    ids = start + tl.arange(0, TILE)
-    return tl.load(row + ids, mask=ids < VOCABULARY, other=float("-inf"))
+def load_tiles(
+    row: tl.tensor, tiles: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The logits and the token IDs of some tiles, as `[tiles, TILE]`. Logits past the end are -inf."""
+    ids = tiles[:, None] * TILE + tl.arange(0, TILE)[None, :]
+    return tl.load(row + ids, mask=ids < VOCABULARY, other=float("-inf")), ids
 
 
 @triton.jit
@@ -39,19 +66,15 @@ def keys_of(logits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def ranks_of(logits: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    """Distinct int64 that rises with the logit and, among equal logits, falls with the token ID."""
-    return (keys_of(logits).to(tl.int64) << 32) + (ids ^ _LAST_ID)
+def logits_of(keys: tl.tensor) -> tl.tensor:
+    """The inverse of `keys_of`, with -inf for `NO_KEY`, and `FLOAT32_MAX` for infinity and NaN."""
+    magnitude = tl.minimum(tl.abs(keys), tl.where(keys < 0, INFINITE_KEY, INFINITE_KEY - 1))
+    size = magnitude.to(tl.float32, bitcast=True)
+    return tl.where(keys < 0, -size, size)
 
 
 @triton.jit
-def best_below(
-    row: tl.tensor, ceiling: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The ID and the rank of the best token whose rank is under `ceiling`."""
-    best = tl.full([TILE], -ABOVE_EVERY_RANK, tl.int64)
-    for start in range(0, VOCABULARY, TILE):
-        ranks = ranks_of(load_tile(row, start, VOCABULARY, TILE), start + tl.arange(0, TILE))
-        best = tl.where(ranks < ceiling, tl.maximum(best, ranks), best)
-    rank = tl.max(best, axis=0)
-    return (rank & _LAST_ID).to(tl.int32) ^ _LAST_ID, rank
+def first_best(values: tl.tensor, ids: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The largest value along an axis, and the lowest of the IDs that have it."""
+    best = tl.max(values, axis=AXIS)
+    return best, tl.min(tl.where(values == tl.expand_dims(best, AXIS), ids, NO_ID), axis=AXIS)
