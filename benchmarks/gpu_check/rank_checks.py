@@ -4,7 +4,7 @@ import psutil
 import torch
 
 from benchmarks.gpu_check.bench import Bench, Figures
-from tailrace_engine.execution.decode_graphs import CudaRecorder
+from tailrace_engine.execution.cuda_graphs import CudaRecorder
 from tailrace_engine.parallel.network import Network, Peers
 from tailrace_engine.parallel.place import LOOPBACK, Place
 

@@ -119,7 +119,7 @@ class Insert(msgspec.Struct, frozen=True):
 
 
 class Adapter(msgspec.Struct, eq=False, weakref=True):
-    """A LoRA adapter's weights, as the arrays of a `LowRankGroup`."""
+    """A LoRA adapter's weights, as the arrays of a `LoraGroup`."""
 
     digest: str
     values: Any

@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tailrace_kernels.low_rank import AddLowRank, LowRankGroup, in_torch
+from tailrace_kernels.logit_options import LogitOptions, process_in_torch
+from tailrace_kernels.lora import Lora, LoraLimits, TorchLora
 
 PackedWeight = Any
 """A matrix in the layout that one back end prefers. Only that back end looks inside."""
@@ -152,9 +153,9 @@ class Kernels(Protocol):
         projected = self.linear(self.add_rms_norm(x, residual, norm_weight, epsilon), weight, bias)
         return self.gated_silu(projected) if gated else projected
 
-    def low_rank(self, groups: list[LowRankGroup]) -> AddLowRank:
-        """What adds the adapters' terms to each product of one step. It cannot be replayed."""
-        return in_torch(groups)
+    def lora(self, limits: LoraLimits) -> Lora:
+        """What adds the adapters' terms to a model's products. It cannot be part of a `replayable` stack."""
+        return TorchLora()
 
     def allocate_kv(
         self, layers: int, blocks: int, kv_heads: int, head_size: int, *, exact: bool = False
@@ -217,6 +218,10 @@ class Kernels(Protocol):
         and choose them by shapes alone.
         """
         return stack
+
+    def process_logits(self, logits: Tensor, options: LogitOptions) -> None:
+        """Change some rows of contiguous float32 logits in place. Every back end gives the same bits."""
+        process_in_torch(logits, options)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         """One token from each row of float32 `[rows, vocabulary]` logits, which stay as they are. int32.

@@ -2,6 +2,7 @@
 
 import random
 import weakref
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,12 @@ from tailrace.errors import TailraceError
 from tailrace_engine import Engine, EngineConfig
 from tailrace_engine.core import EngineCore
 from tailrace_engine.core_messages import CoreInfo, SamplingParams
-from tailrace_engine.execution import block_mover, cache_size, decode_graphs, device, rehearsal, startup
+from tailrace_engine.execution import block_mover, cache_size, cuda_graphs, features, rehearsal, startup
 from tailrace_engine.execution.runner import ModelRunner
 from tailrace_engine.models import load_model
 from tailrace_engine.scheduling.block_pool import SPARE_BLOCK
 from tailrace_engine.scheduling.step_plan import NewRow, Span, StepPlan, SwapIn
-from tailrace_kernels import load_kernels
+from tailrace_kernels import load_kernels, staging
 from tests.engine.test_invariance import FEATURES, random_requests, run_alone
 from tests.support.checkpoints import VOCABULARY
 from tests.support.engines import Stream, ask, content
@@ -70,6 +71,40 @@ def test_run_ahead_and_graphs_change_nothing_under_stops_cancels_preemption_and_
         assert load.free_blocks == 20
 
 
+@pytest.mark.parametrize(
+    ("counts", "adapter", "padded"),
+    [
+        ([1, 1, 1], False, (4, 4)),
+        ([1, 1, 1], True, (8, 8)),
+        ([1, 9], False, (16, 16)),
+        ([60, 1, 3], True, (64, 64)),
+    ],
+)
+def test_prompt_chunks_and_adapters_are_replayed_by_token_count(parts, monkeypatch, counts, adapter, padded):
+    model, kernels = parts
+    shapes, forward = [], model.forward
+
+    def note(token_ids, batch, *rest):
+        shapes.append((len(token_ids), len(batch.rows)))
+        return forward(token_ids, batch, *rest)
+
+    monkeypatch.setattr(model, "forward", note)
+    extras, results = features.rehearse_features(model)[adapter], []
+    params, blocks = SamplingParams(max_tokens=1, logprobs=1), [[1, 2, 3, 4], [5], [6]]
+    plan = StepPlan(
+        new_rows=[
+            NewRow(row, [5 + row] * n, blocks[row], n, params, 0, None, extras)
+            for row, n in enumerate(counts)
+        ],
+        spans=[Span(row, 0, count, True) for row, count in enumerate(counts)],
+    )
+    for graphs in True, False:
+        its_features = features.features_for(model, kernels, INFO, EngineConfig())
+        results.append(ModelRunner(*parts, INFO, graphs=graphs, features=its_features).launch(plan)())
+    assert shapes == [padded, (sum(counts), len(counts))]
+    assert results[0].token_ids == results[1].token_ids
+
+
 def test_padding_writes_only_the_spare_block(parts):
     runner = ModelRunner(*parts, INFO, graphs=True)
     runner.kv.fill_(torch.nan)
@@ -87,14 +122,24 @@ def test_padding_writes_only_the_spare_block(parts):
 
 @pytest.mark.parametrize("most_rows", [1, 3, 8, 100, 256, 4000])
 def test_bucket_sizes_rise_to_the_largest_batch_in_small_steps(most_rows):
-    sizes = decode_graphs.bucket_sizes(most_rows)
+    sizes = cuda_graphs.decode_sizes(most_rows)
     assert (sizes[0], sizes[-1]) == (1, min(most_rows, 512))
     assert all(0 < gap <= 16 for gap in np.diff(sizes))
 
 
+@pytest.mark.parametrize(
+    ("most_tokens", "hidden_size", "largest"),
+    [(1, 64, 1), (77, 64, 77), (8192, 1024, 2048), (8192, 3072, 910), (8192, 8192, 512)],
+)
+def test_mixed_steps_are_padded_by_little_up_to_a_size_for_the_model(most_tokens, hidden_size, largest):
+    sizes = cuda_graphs.mixed_sizes(most_tokens, hidden_size)
+    assert sizes[-1] == largest
+    assert all(0 < size - smaller <= max(32, smaller / 8) for smaller, size in pairwise([0, *sizes]))
+
+
 def test_each_copy_is_staged_in_memory_of_its_own():
     source = np.arange(4, dtype=np.int32)
-    first, second = (device.stage(source, np.int32, CPU) for _ in range(2))
+    first, second = (staging.stage(source, np.int32, CPU) for _ in range(2))
     source[:], second[:] = -1, -2
     assert first.tolist() == [0, 1, 2, 3]
 
@@ -109,9 +154,9 @@ def test_launching_a_step_never_reads_a_tensor_on_the_host(rig, monkeypatch):
     monkeypatch.setattr(
         "tailrace_kernels.reference.ReferenceKernels.attention", lambda _, q, *__, **___: q.flatten(1)
     )
-    features = [*FEATURES, {"allowed_token_ids": [5, 6]}]
+    options = [*FEATURES, {"allowed_token_ids": [5, 6]}]
     core = EngineCore(rig.checkpoint, config, runner)
-    results = rig.run(random_requests(random.Random(0), len(features), features, logprobs=[1]), core)
+    results = rig.run(random_requests(random.Random(0), len(options), options, logprobs=[1]), core)
     assert not any(result.error for result in results)
     assert core.load().preemptions
 

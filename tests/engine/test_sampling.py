@@ -57,6 +57,26 @@ def test_bad_words_agree_with_transformers(rig, reference, tiny_model):
     assert any(word in rig.one(ask(PROMPT, **request)).text for word in words)
 
 
+def test_options_stay_with_their_requests_as_rows_and_lists_are_reused(rig):
+    """Lists of many sizes pass through three rows, so the device's copy of them is rebuilt several times."""
+    requests = []
+    for number in range(24):
+        allowed = list(range(10 + number, VOCABULARY, 7))
+        biases = {
+            token: 100.0 * (token == allowed[number]) for token in allowed[: number + 1 + number % 5 * 6]
+        }
+        options = [{"logit_bias": biases}, {"allowed_token_ids": allowed[number : number + 1]}, {}][
+            number % 3
+        ]
+        requests.append(ask(PROMPT, max_tokens=1 + number % 4, n=1 + number % 2, **options))
+    plain = tokens_of(rig.one(ask(PROMPT, max_tokens=4)))
+    for number, result in enumerate(rig.run(requests, rig.core(max_seqs=3))):
+        expected = plain if number % 3 == 2 else [10 + 8 * number] * 4
+        assert [output.token_ids for output in result.outputs] == [expected[: 1 + number % 4]] * (
+            1 + number % 2
+        )
+
+
 def test_a_bad_word_is_banned_after_a_space_too(rig, tiny_model):
     [spaced] = transformers.AutoTokenizer.from_pretrained(tiny_model).encode(" the", add_special_tokens=False)
     assert rig.one(ask(PROMPT, max_tokens=1, logit_bias={spaced: 100})).text == " the"

@@ -5,6 +5,7 @@ import torch
 from scipy import stats
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from tailrace_kernels import torch_sampling
 from tailrace_kernels.cpu.backend import CpuKernels
 from tailrace_kernels.interface import NO_TOKEN
 from tests.support.ragged import sampling_batch
@@ -64,6 +65,22 @@ def test_draws_follow_the_filtered_distribution(kernels, settings):
     row = random_logits(601)
     row[::7] = -math.inf
     assert_drawn_from(draw(kernels, row, 20_000, **settings), transformers_distribution(row, **settings))
+
+
+@pytest.mark.parametrize("spread", [0.1, 1, 3])
+def test_a_seed_gives_the_tokens_of_the_reference(kernels, spread):
+    logits, rows = spread * random_logits(600, 5003), torch.arange(600)
+    logits[::5] = logits[::5].sort().values  # the worst order for a search that keeps its best so far
+    batch = sampling_batch(
+        600,
+        temperature=[0.3, 1.0, 2.0] * 200,
+        min_p=[0, 0, 0, 0.05] * 150,
+        top_k=[0, 0, 3, 50, 2000] * 120,
+        top_p=[1, 1, 0.95, 0.5, 0.05, 1, 0.9, 0.8] * 75,
+        seed=rows * 2**54 - 9,
+        position=rows**3,
+    )
+    assert torch.equal(kernels.sample(logits, batch), torch_sampling.sample(logits, batch))
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,21 +1,14 @@
 """The whole engine on the Triton back end: on a GPU if there is one, else under Triton's interpreter."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
+from benchmarks.adapters import save_random_adapter
 from tailrace_engine.config import EngineConfig
-from tailrace_engine.core import EngineCore
-from tailrace_engine.core_messages import CoreInfo
 from tailrace_engine.engine import Engine
-from tailrace_engine.execution import decode_graphs, rehearsal
-from tailrace_engine.execution.runner import ModelRunner
-from tailrace_engine.models import load_model
-from tailrace_kernels.triton import TritonKernels
+from tailrace_engine.execution import cuda_graphs
 from tests.support import recorded_graph
-from tests.support.checkpoints import VOCABULARY
-from tests.support.engines import Rig, ask
+from tests.support.engines import ask
 from tests.support.interpreter import DEVICE, INTERPRETED, quiet_interpreter
 
 pytestmark = quiet_interpreter
@@ -31,8 +24,9 @@ def test_the_engine_on_triton_gives_the_tokens_of_transformers_through_padded_gr
         return lambda: replayed_sizes.append(len(output := replay())) or output
 
     if INTERPRETED:
-        monkeypatch.setattr(decode_graphs, "recorder", lambda kernels: record)
-        monkeypatch.setattr(decode_graphs, "bucket_sizes", lambda most_rows: [most_rows])
+        monkeypatch.setattr(cuda_graphs, "recorder", lambda kernels: record)
+        monkeypatch.setattr(cuda_graphs, "decode_sizes", lambda most_rows: [most_rows])
+        monkeypatch.setattr(cuda_graphs, "mixed_sizes", lambda most_tokens, hidden_size: [most_tokens])
     config = EngineConfig(
         model=tiny_model,
         kernels="triton",
@@ -51,41 +45,30 @@ def test_the_engine_on_triton_gives_the_tokens_of_transformers_through_padded_gr
     for prompt, result in zip(prompts, results, strict=True):
         tokens = list(result.outputs[0].token_ids)
         assert tokens == reference(torch.tensor([prompt + tokens[:-1]])).logits[0, -4:].argmax(dim=1).tolist()
-    assert replayed_sizes == [3, 3, 3] or not INTERPRETED
+    assert replayed_sizes == [12, 12, 3, 3, 3] or not INTERPRETED
 
 
-@pytest.mark.skipif(not INTERPRETED, reason="on a GPU, scripts/gpu-check counts real compilations and waits")
-@pytest.mark.parametrize("options", [{}, {"deterministic": True, "fp8_kv": True}], ids=str)
-def test_serving_launches_only_rehearsed_variants_and_never_waits(tiny_model, monkeypatch, options):
-    """Launches are noted and not run, so the tokens mean nothing."""
-    from triton.runtime.interpreter import InterpretedFunction
+def test_graphs_with_adapters_and_penalties_give_the_seeded_tokens_of_the_cpu(
+    tiny_model, tmp_path, monkeypatch
+):
+    """One recording serves steps with different adapters, rows and chunks."""
+    if INTERPRETED:
+        monkeypatch.setattr(cuda_graphs, "recorder", lambda kernels: recorded_graph.record)
+        monkeypatch.setattr(cuda_graphs, "decode_sizes", lambda most_rows: [1])
+        monkeypatch.setattr(cuda_graphs, "mixed_sizes", lambda most_tokens, hidden_size: [most_tokens])
+    for rank in 2, 17:
+        save_random_adapter(tiny_model, tmp_path / str(rank), r=rank, target_modules=["v_proj", "up_proj"])
+    sampling = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.5, "ignore_eos": True, "logprobs": 0}
+    requests = [ask([5 + n] * (1 + 3 * n), max_tokens=3 - n // 2, seed=n, **sampling) for n in range(3)]
+    requests[0].lora, requests[2].lora = "2", "17"
 
-    variants = set()
+    def outputs(**options):
+        options |= {"kv_cache_tokens": 64, "max_seqs": 3, "max_step_tokens": 6, "preemption": "recompute"}
+        lora = tuple(f"{rank}={tmp_path / rank}" for rank in ("2", "17"))
+        engine = Engine(EngineConfig(model=tiny_model, dtype="float32", lora=lora, max_loras=2, **options))
+        return [result.outputs[0] for result in engine.generate(requests)]
 
-    def note(kernel, *arguments, grid, **constants):
-        types = tuple(getattr(argument, "dtype", type(argument)) for argument in arguments)
-        variants.add((kernel.fn.__name__, types, *constants.items()))
-        if kernel.fn.__name__ == "_sample_kernel":
-            arguments[0].fill_(7)
-        elif kernel.fn.__name__ == "_logprobs_kernel":
-            for result in arguments[2:5]:
-                result.zero_()
-
-    monkeypatch.setattr(InterpretedFunction, "run", note)
-    kernels, rig = TritonKernels(DEVICE, torch.float16, **options), Rig(tiny_model)
-    model = load_model(Path(tiny_model), kernels, 128)
-    info = CoreInfo("cpu", "triton", VOCABULARY, 128, 12, 40, 16, 12, 100)
-    rehearsal.run_extreme_steps(model, kernels, info, EngineConfig(), graphs=False)
-    rehearsed = variants.copy()
-    variants.clear()
-
-    runner = ModelRunner(model, kernels, info, graphs=True)
-    monkeypatch.setattr(runner, "launch", recorded_graph.without_host_reads(runner.launch))
-    core = EngineCore(rig.checkpoint, EngineConfig(run_ahead=True), runner)
-    requests = [
-        ask([9 + n] * (1 + 3 * n), max_tokens=20 + n, n=1 + n % 2, temperature=1, logprobs=n)
-        for n in range(8)
-    ]
-    rig.run(requests, core)
-    assert core.load().preemptions
-    assert variants == rehearsed
+    on_triton = outputs(kernels="triton", device=DEVICE.type, cuda_graphs=True, run_ahead=True)
+    for found, expected in zip(on_triton, outputs(device="cpu"), strict=True):
+        assert found.token_ids == expected.token_ids
+        assert found.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=1e-3)

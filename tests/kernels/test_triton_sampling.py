@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from tailrace_kernels import torch_sampling
+from tailrace_kernels.cpu.backend import CpuKernels
 from tailrace_kernels.interface import NO_TOKEN
 from tailrace_kernels.triton import TritonKernels, logprobs, ranking
 from tests.kernels.test_reference_sampling import FILTERS, random_logits
@@ -37,6 +38,15 @@ def test_draws_are_those_of_the_reference(kernels, settings):
     settings = settings | {"seed": [0, -1, 2**63 - 1, -(2**63), 5, 5], "position": [0, 1, 2, 3, 4, 2**31 - 1]}
     expected = torch_sampling.sample(logits, sampling_batch(6, **settings))
     assert draw(kernels, logits, **settings).tolist() == expected.tolist()
+
+
+def test_a_seed_gives_the_same_tokens_on_triton_and_on_the_cpu_at_full_size():
+    logits = 2 * random_logits(12, 9001)
+    settings = {"temperature": [0.7, 1.0, 3.0] * 4, "min_p": [0] * 10 + [0.01] * 2, "seed": torch.arange(12)}
+    settings |= {"top_k": [0, 0, 0, 20, 20, 500] * 2, "top_p": [1, 0.9, 0.3, 0.8] * 3}
+    expected = CpuKernels(threads=1).sample(logits, sampling_batch(12, **settings))
+    assert draw(TritonKernels(DEVICE, torch.float16), logits, **settings).tolist() == expected.tolist()
+    assert (expected != logits.argmax(dim=1)).sum() > 6
 
 
 @pytest.mark.parametrize("settings", [{"top_k": 2}, {"top_p": 0.4}, {"min_p": 0.85}], ids=str)

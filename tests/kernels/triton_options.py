@@ -1,10 +1,13 @@
 """Launches the kernels that serve a request's own options, for `triton_builds` to compile."""
 
+from unittest import mock
+
 import numpy as np
 import torch
 
 from tailrace_kernels.interface import SamplingBatch
-from tailrace_kernels.low_rank import LowRankGroup
+from tailrace_kernels.logit_options import ROW_OPTIONS, LogitOptions
+from tailrace_kernels.lora import LoraLimits
 
 
 def run_request_options(kernels, shape, sequences, tokens, misalignment):
@@ -14,9 +17,18 @@ def run_request_options(kernels, shape, sequences, tokens, misalignment):
     def column(dtype):
         return empty(sequences + misalignment, dtype=dtype)[misalignment:]
 
-    hidden, terms = empty(tokens, shape.hidden), np.array([[[0, 8 * sequences, 0, shape.hidden]]])
-    kernels.low_rank([LowRankGroup(empty(1), terms, np.arange(tokens))])(hidden, hidden, 0)
-    logits = empty(sequences + misalignment, shape.vocabulary, dtype=torch.float32)[misalignment:]
+    hidden, columns = empty(tokens, shape.hidden), ((shape.hidden,),) * 2
+    limits = LoraLimits((shape.hidden,) * 2, columns, adapters=sequences, rank=8 * sequences, tokens=tokens)
+    kernels.lora(limits).add(hidden, hidden, misalignment)
+
+    logits = empty(sequences + misalignment, shape.vocabulary, dtype=torch.float32)
+    token_ids, masks = empty(sequences, 64 + misalignment, dtype=torch.int32), np.zeros((misalignment, 9))
+    options = LogitOptions(
+        np.zeros(sequences, ROW_OPTIONS), masks, token_ids, empty(tokens, dtype=torch.int32)
+    )
+    with mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor):
+        kernels.process_logits(logits, options)
+    logits = logits[misalignment:]
     floats, integers, seeds = map(column, (torch.float32, torch.int32, torch.int64))
     kernels.sample(logits, SamplingBatch(floats, floats, integers, floats, seeds, integers, all_greedy=False))
     kernels.top_logprobs(logits, integers, sequences % 17)

@@ -64,7 +64,7 @@ def _read_pairs(data: bytes) -> dict[str, Pair]:
 def _lay_out(
     pairs: dict[str, Pair], config: PeftConfig, targets: Sequence[AdapterTarget]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The `values` and `terms` of a `LowRankGroup`, with each scale folded into its `up`."""
+    """The `values` and `terms` of a `LoraGroup`, with each scale folded into its `up`."""
     by_name = {_OUTER_MODULE.sub("", target.module): target for target in targets}
     terms = np.zeros((targets[-1].product + 1, max(target.term for target in targets) + 1, 4), np.int64)
     values = np.empty(sum(matrix.size for pair in pairs.values() for matrix in pair.values()), np.float32)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from tailrace_engine.execution.device import download, upload
+from tailrace_engine.execution.device import download
 from tailrace_engine.scheduling.step_plan import StepPlan, SwapIn
 from tailrace_kernels.interface import Kernels
+from tailrace_kernels.staging import upload
 
 PIECE_BYTES = 32 << 20
 """Blocks move in pieces of at most this size, or singly, so a long sequence needs no more device memory."""

@@ -9,12 +9,12 @@ from tailrace.errors import TailraceError
 from tailrace_engine.config import EngineConfig
 from tailrace_engine.core_messages import AudioWindow
 from tailrace_engine.execution import host_memory
-from tailrace_engine.execution.device import upload
 from tailrace_engine.models import Model
 from tailrace_engine.models.conditions import Conditions, CrossAttention
 from tailrace_engine.models.whisper import SoundEncoder
 from tailrace_engine.scheduling.step_plan import NewRow, Span
 from tailrace_kernels.interface import Kernels
+from tailrace_kernels.staging import stage, upload
 
 
 class CrossCache:
@@ -32,6 +32,8 @@ class CrossCache:
         self._slots_each = blocks * kernels.block_size
         self._held: OrderedDict[bytes, int] = OrderedDict()  # digest: its row of the table
         self._by_row: dict[int, AudioWindow] = {}
+        rows = self._table.new_zeros(windows + 1)  # with the runner's spare row
+        self._attention = CrossAttention(self._kv, self._table, rows, self._positions)
 
     def set_row(self, new: NewRow) -> None:
         assert new.extras.audio is not None
@@ -42,8 +44,11 @@ class CrossCache:
         for window in windows:  # first, so that making room drops none of this step's
             if window.digest in self._held:
                 self._held.move_to_end(window.digest)
-        rows = upload([self._hold(window) for window in windows], np.int32, self._device)
-        conditions.cross_attention = CrossAttention(self._kv, self._table, rows, self._positions)
+        if held := [self._hold(window) for window in windows]:
+            rows = np.full(len(self._attention.rows), held[0])  # Padding then reads a written window.
+            rows[[span.row for span in spans]] = held
+            self._attention.rows.copy_(stage(rows, np.int32, self._device), non_blocking=True)
+        conditions.cross_attention = self._attention
 
     def _hold(self, window: AudioWindow) -> int:
         if window.digest not in self._held:

@@ -1,32 +1,13 @@
-"""Moving data to and from a device without making the host wait for it."""
+"""Reading from a device, and timing it, without making the host wait for it."""
 
 import time
-from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 
-Values = Sequence[Any] | npt.NDArray[Any]
-
-
-def stage(values: Values, dtype: npt.DTypeLike, device: torch.device) -> Tensor:
-    """A host tensor of its own for one copy to `device`, so that nothing rewrites it during that copy.
-
-    torch pools pinned memory, and reuses a buffer only after an event shows that its copies are done.
-    """
-    tensor = torch.from_numpy(np.array(values, dtype=dtype, order="C"))
-    return tensor.pin_memory() if device.type == "cuda" else tensor
-
-
-def upload(values: Values, dtype: npt.DTypeLike, device: torch.device) -> Tensor:
-    return stage(values, dtype, device).to(device, non_blocking=True)
-
 
 def download(tensor: Tensor) -> Tensor:
-    """A host tensor, pinned in the same way, that may be read once a later `Moment` has passed."""
+    """A pinned host tensor that may be read once a later `Moment` has passed."""
     return tensor.to("cpu", non_blocking=True)
 
 

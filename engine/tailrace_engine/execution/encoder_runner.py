@@ -6,10 +6,11 @@ import numpy as np
 import torch
 
 from tailrace_engine.core_messages import CoreInfo
-from tailrace_engine.execution.device import Moment, upload
+from tailrace_engine.execution.device import Moment
 from tailrace_engine.execution.state_reader import StateReader
 from tailrace_engine.models.bert import Bert
 from tailrace_engine.scheduling.step_plan import NewRow, Span, StepPlan, StepResult
+from tailrace_kernels.staging import upload
 
 
 class EncoderRunner:

@@ -3,6 +3,8 @@
 Only this module reads which of them a `Model` declares, and knows what each costs in memory.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -36,8 +38,16 @@ def features_for(model: Model, kernels: Kernels, info: CoreInfo, config: EngineC
     if model.sound_encoder:
         features.append(cross_cache.CrossCache(model, model.sound_encoder, kernels, info.max_seqs))
     if model.projections:
-        features.append(adapters.Adapters(model.projections, kernels, config.max_loras))
+        features.append(adapters.Adapters(model.projections, kernels, config, info.max_step_tokens))
     return features
+
+
+def replayed_conditions(features: Sequence[Feature]) -> list[Conditions]:
+    """Those of the steps that graphs hold: the usual ones, and then the same with adapters."""
+    usual = Conditions()
+    for feature in features:
+        feature.prepare([], usual)
+    return [usual, *(replace(usual, adapt=f.adapt) for f in features if isinstance(f, adapters.Adapters))]
 
 
 def most_sequences(model: Model, kernels: Kernels, config: EngineConfig, usual: int) -> int:
@@ -50,12 +60,15 @@ def most_sequences(model: Model, kernels: Kernels, config: EngineConfig, usual: 
     return config.max_seqs or usual
 
 
-def rehearse_encoders(model: Model) -> Extras:
-    """Have each encoder reach its peak memory: now, or in a step whose rows bring what is returned."""
+def rehearse_features(model: Model) -> list[Extras]:
+    """Have each feature reach its peak memory: now, or in steps whose rows bring what is returned."""
     if model.tile_encoder:
         model.tile_encoder.rehearse()
     silence = AudioWindow(b"", np.zeros(1, np.float32))  # any sound is padded to a whole window
-    return Extras(audio=silence if model.sound_encoder else None)
+    usual = Extras(audio=silence if model.sound_encoder else None)
+    return (
+        [usual, Extras(adapter=adapters.empty_adapter(model.projections))] if model.projections else [usual]
+    )
 
 
 def later_device_bytes(model: Model, kernels: Kernels, config: EngineConfig) -> dict[str, int]:

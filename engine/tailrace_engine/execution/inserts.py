@@ -6,10 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from tailrace_engine.core_messages import Insert
-from tailrace_engine.execution.device import upload
 from tailrace_engine.models.conditions import Conditions
 from tailrace_engine.scheduling.step_plan import NewRow, Span
 from tailrace_kernels.interface import Kernels
+from tailrace_kernels.staging import upload
 
 
 class Inserts:

@@ -1,10 +1,12 @@
 """Trial steps on a scratch cache, which compile the kernels and measure the device before it serves."""
 
+import itertools
+
 from msgspec.structs import replace
 
 from tailrace_engine.config import EngineConfig
 from tailrace_engine.core_messages import CoreInfo, SamplingParams
-from tailrace_engine.execution.features import features_for, rehearse_encoders
+from tailrace_engine.execution.features import features_for, rehearse_features
 from tailrace_engine.execution.runner import ModelRunner
 from tailrace_engine.models import Model
 from tailrace_engine.scheduling.step_plan import NewRow, Span, StepPlan, SwapIn
@@ -51,8 +53,8 @@ def run_extreme_steps(
 
     features = features_for(model, kernels, info, config)
     runner = ModelRunner(model, kernels, _scratch(info, costliest), graphs=graphs, features=features)
-    extras = rehearse_encoders(model)
-    for plan in costliest, _prefill(info, 1, 2, params), _prefill(info, 1, 1, params):
+    plans = costliest, _prefill(info, 1, 2, params), _prefill(info, 1, 1, params)
+    for extras, plan in itertools.product(rehearse_features(model), plans):
         for new in plan.new_rows:
             new.extras = extras
         wait = runner.launch(plan)

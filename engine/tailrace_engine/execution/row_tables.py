@@ -1,18 +1,45 @@
 """Each running sequence's tokens and blocks, in a fixed row on the device, and the batches read from them."""
 
+from itertools import chain
+from typing import NamedTuple
+
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
 from tailrace_engine.core_messages import CoreInfo
-from tailrace_engine.execution.device import upload
 from tailrace_engine.scheduling.block_pool import SPARE_BLOCK
 from tailrace_engine.scheduling.step_plan import StepPlan
 from tailrace_kernels.interface import RaggedBatch
+from tailrace_kernels.staging import Values, upload
 
 Column = npt.NDArray[np.int32]
 """One field of each of a step's spans."""
+
+
+class BatchShape(NamedTuple):
+    """All that a step's launches depend on. The lengths may be upper bounds."""
+
+    tokens: int
+    sequences: int
+    max_query_length: int
+    max_context_length: int
+
+    @property
+    def sizes(self) -> list[int]:
+        """Of the parts of `describe`'s result."""
+        return [self.tokens, self.tokens, self.sequences + 1, self.sequences, self.sequences]
+
+
+def describe(rows: Column, starts: Column, counts: Column) -> Column:
+    """`counts` tokens of each row from position `starts`, as one array, so that one copy takes it."""
+    query_starts = np.concatenate([[0], counts.cumsum()])
+    positions = np.arange(query_starts[-1]) + np.repeat(starts - query_starts[:-1], counts)
+    context_lengths = starts + counts
+    return np.concatenate(
+        [rows.repeat(counts), positions, query_starts, context_lengths, rows], dtype=np.int32
+    )
 
 
 class RowTables:
@@ -28,43 +55,32 @@ class RowTables:
     def update(self, plan: StepPlan) -> None:
         for table, changes in (self._blocks, plan.new_blocks), (self.tokens, plan.new_tokens):
             if changes:
-                columns = list(zip(*changes, strict=True))
-                rows, places, values = upload(columns, np.int32, self._device).unbind()
-                table[rows, places] = values
-        for new in plan.new_rows:
-            self.tokens[new.row, : len(new.token_ids)] = upload(new.token_ids, np.int32, self._device)
-            self._blocks[new.row, : len(new.blocks)] = upload(new.blocks, np.int32, self._device)
+                self._write(table, list(zip(*changes, strict=True)))
+        if plan.new_rows:
+            self._write_rows(self.tokens, {new.row: new.token_ids for new in plan.new_rows})
+            self._write_rows(self._blocks, {new.row: new.blocks for new in plan.new_rows})
 
-    def ragged_batch(self, rows: Column, starts: Column, counts: Column) -> tuple[Tensor, RaggedBatch]:
-        """The token IDs and the batch for `counts` tokens of each row, from position `starts`."""
-        query_starts, ends = np.concatenate([[0], counts.cumsum()]), starts + counts
-        host_positions = np.arange(query_starts[-1]) + np.repeat(starts - query_starts[:-1], counts)
-        token_rows, positions = upload([np.repeat(rows, counts), host_positions], np.int32, self._device)
-        device_rows, context_lengths = upload([rows, ends], np.int32, self._device)
+    def batch(self, described: Tensor, shape: BatchShape) -> tuple[Tensor, RaggedBatch]:
+        """The token IDs and the batch, from what `describe` gave, once that is on the device."""
+        token_rows, positions, query_starts, context_lengths, rows = described.split_with_sizes(shape.sizes)
+        blocks = self._blocks[token_rows, positions // self._block_size]
         return self.tokens[token_rows, positions], RaggedBatch(
-            query_starts=upload(query_starts, np.int32, self._device),
+            query_starts=query_starts,
             context_lengths=context_lengths,
-            rows=device_rows,
-            block_table=self._blocks,
-            positions=positions,
-            slots=self._slots(token_rows, positions),
-            max_query_length=int(counts.max()),
-            max_context_length=int(ends.max()),
-        )
-
-    def decode_batch(self, rows: Tensor, positions: Tensor, counting: Tensor) -> tuple[Tensor, RaggedBatch]:
-        """The same for one token of each row, from device tensors alone. `counting` is 0, 1, 2 and so on."""
-        return self.tokens[rows, positions], RaggedBatch(
-            query_starts=counting[: len(rows) + 1],
-            context_lengths=positions + 1,
             rows=rows,
             block_table=self._blocks,
             positions=positions,
-            slots=self._slots(rows, positions),
-            max_query_length=1,
-            max_context_length=self.tokens.shape[1],
+            slots=blocks.long() * self._block_size + positions % self._block_size,
+            max_query_length=shape.max_query_length,
+            max_context_length=shape.max_context_length,
         )
 
-    def _slots(self, rows: Tensor, positions: Tensor) -> Tensor:
-        blocks = self._blocks[rows, positions // self._block_size]
-        return blocks.long() * self._block_size + positions % self._block_size
+    def _write_rows(self, table: Tensor, by_row: dict[int, list[int]]) -> None:
+        lengths = np.array([len(values) for values in by_row.values()])
+        places = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+        values = np.fromiter(chain.from_iterable(by_row.values()), np.int32, len(places))
+        self._write(table, [np.repeat(list(by_row), lengths), places, values])
+
+    def _write(self, table: Tensor, columns: Values) -> None:
+        rows, places, values = upload(columns, np.int32, self._device).unbind()
+        table[rows, places] = values

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from tailrace_engine.core_messages import CoreInfo
 from tailrace_engine.execution.block_mover import BlockMover
-from tailrace_engine.execution.decode_graphs import DecodeGraphs
-from tailrace_engine.execution.device import Moment, upload
-from tailrace_engine.execution.features import Feature
-from tailrace_engine.execution.row_tables import Column, RowTables
+from tailrace_engine.execution.cuda_graphs import StepGraphs
+from tailrace_engine.execution.device import Moment
+from tailrace_engine.execution.features import Feature, replayed_conditions
+from tailrace_engine.execution.row_tables import BatchShape, Column, RowTables, describe
 from tailrace_engine.execution.sampler import LOGIT_ROWS_AT_ONCE, Sampler
 from tailrace_engine.execution.state_reader import StateReader
 from tailrace_engine.execution.wanted_positions import WantedPositions
@@ -20,6 +20,7 @@ from tailrace_engine.models import Model
 from tailrace_engine.models.conditions import Conditions
 from tailrace_engine.scheduling.step_plan import NewRow, StepPlan, StepResult
 from tailrace_kernels.interface import Kernels
+from tailrace_kernels.staging import upload
 
 
 class ModelRunner:
@@ -38,11 +39,14 @@ class ModelRunner:
         self.transfers: Transfers | None = None
         self._tables = RowTables(info, self._device)
         self._mover = BlockMover(kernels, self.kv)
-        self._sampler = Sampler(kernels, self._tables.tokens)
+        self._sampler = Sampler(kernels, self._tables.tokens, info.vocabulary_size)
         self._states = StateReader()
         self._to_score = WantedPositions()  # for prompt logprobs
-        most_rows = min(info.max_seqs, info.max_step_tokens)
-        self._graphs = DecodeGraphs(model, kernels, self.kv, self._tables, most_rows) if graphs else None
+        self._graphs = None
+        if graphs:
+            self._graphs = StepGraphs(
+                model, kernels, self.kv, self._tables, info, replayed_conditions(features)
+            )
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
         # Triton and events use the current device, which another thread or engine may have set otherwise.
@@ -121,11 +125,15 @@ class ModelRunner:
     def _forward(
         self, rows: Column, starts: Column, counts: Column, wanted: Column, conditions: Conditions
     ) -> Tensor:
-        if self._graphs and not conditions and len(rows) <= self._graphs.sizes[-1] and counts.max() == 1:
-            hidden = self._graphs.run(rows, starts)
-            if np.array_equal(wanted, np.arange(len(rows))):
-                return hidden
-            return hidden.index_select(0, upload(wanted, np.int64, self._device))
-        token_ids, batch = self._tables.ragged_batch(rows, starts, counts)
+        tokens = int(counts.sum())
+        hidden = self._graphs.run(rows, starts, counts, conditions) if self._graphs else None
+        if hidden is not None and np.array_equal(wanted, np.arange(tokens)):
+            return hidden
         places = upload(wanted, np.int64, self._device)
+        if hidden is not None:
+            return hidden.index_select(0, places)
+        shape = BatchShape(tokens, len(rows), int(counts.max()), int((starts + counts).max()))
+        token_ids, batch = self._tables.batch(
+            upload(describe(rows, starts, counts), np.int32, self._device), shape
+        )
         return self.model.forward(token_ids, batch, self.kv, places, conditions)

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from tailrace_engine.core_messages import SamplingParams
 from tailrace_engine.execution.custom_processors import CustomProcessors
-from tailrace_engine.execution.device import download, upload
-from tailrace_engine.execution.logit_processors import LogitProcessor, apply_token_mask, build_processors
+from tailrace_engine.execution.device import download
+from tailrace_engine.execution.logit_processors import LogitProcessors
 from tailrace_engine.execution.pending_draws import LikeliestCandidates, MaskedCandidates, PendingDraws
 from tailrace_engine.execution.row_tables import Column
 from tailrace_engine.scheduling.step_plan import NewRow, StepResult
 from tailrace_kernels.interface import Kernels, SamplingBatch, TopLogprobs
+from tailrace_kernels.staging import upload
 
 LOGIT_ROWS_AT_ONCE = 64
 """Bounds the memory that prompt logprobs and beam candidates take."""
@@ -23,11 +24,11 @@ LOGIT_ROWS_AT_ONCE = 64
 class Sampler:
     """Holds each row's options. A step calls `score_prompt` and `draw` as needed, then `take`."""
 
-    def __init__(self, kernels: Kernels, tokens: Tensor) -> None:
+    def __init__(self, kernels: Kernels, tokens: Tensor, vocabulary: int) -> None:
         self._kernels, self._device = kernels, kernels.device
         self._tokens = tokens  # the runner's [rows, positions] table
         self._params: dict[int, SamplingParams] = {}
-        self._processors: dict[int, list[LogitProcessor]] = {}
+        self._processors = LogitProcessors(kernels, tokens, vocabulary)
         self._custom: dict[int, CustomProcessors] = {}
         self._filters = np.zeros((3, len(tokens)), np.float32)  # temperature, min-p, top-p
         self._top_k = np.zeros(len(tokens), np.int32)
@@ -37,10 +38,10 @@ class Sampler:
 
     def set_row(self, new: NewRow) -> None:
         params = self._params[new.row] = new.params
-        prompt_length = new.prompt_length - params.blank_tokens
-        self._processors[new.row] = build_processors(params, prompt_length, self._device)
+        self._processors.set_row(new)
         self._custom.pop(new.row, None)
         if params.logits_processors:
+            prompt_length = new.prompt_length - params.blank_tokens
             self._custom[new.row] = CustomProcessors(params.logits_processors, prompt_length)
         self._filters[:, new.row] = params.temperature, params.min_p, params.top_p
         self._top_k[new.row], self._seeds[new.row] = params.top_k, new.seed % 2**64
@@ -63,11 +64,14 @@ class Sampler:
         """Draw one token for each row and write it after the row's `lengths` tokens, on the device."""
         rows: list[int] = row_column.tolist()
         keys = [*rows[:-lookahead], *range(-lookahead, 0)] if lookahead else rows  # see `StepPlan.lookahead`
+        masks = {place: masks[key] for place, key in enumerate(keys) if key in masks} if masks else {}
+        with_logprobs = np.flatnonzero(self._wants_logprobs[row_column]).tolist()
         raw = logits  # logprobs come from the model's own distribution
-        for place, row in enumerate(rows):
-            if self._processors[row] or keys[place] in masks or row in self._custom:
-                logits = raw.clone() if logits is raw else logits
-                self._process(row, logits[place], self._tokens[row, : lengths[place]], masks.get(keys[place]))
+        if with_logprobs and (masks or self._custom or self._processors.is_active[row_column].any()):
+            logits = raw.clone()
+        if self._custom:  # These go first, so that they cannot undo a grammar or a ban.
+            self._apply_custom(rows, lengths, logits)
+        self._processors.apply(logits, row_column, lengths, masks)
 
         device_rows, batch = self._sampling_batch(row_column, lengths)
         drawn = self._kernels.sample(logits, batch)
@@ -76,7 +80,7 @@ class Sampler:
         self._pending.rows, self._pending.token_ids = keys, download(drawn)
 
         places_by_k: dict[int, list[int]] = {}
-        for place in np.flatnonzero(self._wants_logprobs[row_column]).tolist():
+        for place in with_logprobs:
             row = rows[place]
             params = self._params[row]
             if params.beam_width:
@@ -88,22 +92,19 @@ class Sampler:
             top = self._top_logprobs(raw[picked], chosen[picked], k)
             self._pending.logprobs.append(([keys[place] for place in places], top))
 
-    def _process(self, row: int, logits: Tensor, token_ids: Tensor, mask: bytes | None) -> None:
-        """The request's own processors go first, so that they cannot undo a grammar or a ban."""
-        token_ids = token_ids[self._params[row].blank_tokens :]
-        if row in self._custom and (failure := self._custom[row].apply(logits, token_ids)):
-            self._pending.failures[row] = failure
-        if mask is not None:
-            apply_token_mask(logits, mask)
-        for process in self._processors[row]:
-            process(logits, token_ids.long())
+    def _apply_custom(self, rows: list[int], lengths: Column, logits: Tensor) -> None:
+        for place, row in enumerate(rows):
+            if row in self._custom:
+                token_ids = self._tokens[row, self._params[row].blank_tokens : lengths[place]]
+                if failure := self._custom[row].apply(logits[place], token_ids):
+                    self._pending.failures[row] = failure
 
     def _offer_candidates(self, row: int, raw: Tensor, masked: Tensor) -> None:
         """A beam's likeliest allowed tokens: enough to fill every beam even if each ending is among them."""
         params = self._params[row]
         count = min(raw.shape[1], params.beam_width + len(params.eos_token_ids | params.stop_token_ids))
         any_token = torch.zeros(1, dtype=torch.int32, device=self._device)
-        if not self._processors[row] and params.grammar is None:  # one pass over the logits rates them all
+        if not self._processors.is_active[row] and params.grammar is None:  # one pass rates them all
             k = params.logprobs or 0
             top = self._top_logprobs(raw, any_token, max(count, k))
             self._pending.candidates.append((row, LikeliestCandidates(top, count, k)))

@@ -15,7 +15,7 @@ from tailrace_engine.core_messages import CoreInfo
 from tailrace_engine.execution import cache_size, host_memory, rehearsal
 from tailrace_engine.execution.adapters import adapter_targets
 from tailrace_engine.execution.backend import start_kernels
-from tailrace_engine.execution.decode_graphs import can_capture
+from tailrace_engine.execution.cuda_graphs import can_capture
 from tailrace_engine.execution.encoder_runner import EncoderRunner
 from tailrace_engine.execution.features import features_for, later_device_bytes, most_sequences
 from tailrace_engine.execution.kernel_check import KernelCheck

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tailrace_engine.core_messages import Insert
-from tailrace_engine.execution.device import upload
+from tailrace_kernels.staging import upload
 
 
 class TileCache:

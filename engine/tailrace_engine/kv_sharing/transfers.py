@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace_engine.execution.device import Moment, download, upload
+from tailrace_engine.execution.device import Moment, download
 from tailrace_engine.kv_sharing.connector import Blocks, Finished, KVConnector
 from tailrace_engine.kv_sharing.messages import Kind, Order, Progress, Report
 from tailrace_engine.kv_sharing.stopwatch import Stopwatch
 from tailrace_engine.scheduling.step_plan import StepPlan, StepResult
 from tailrace_kernels.interface import Kernels
+from tailrace_kernels.staging import upload
 
 PIECE_BYTES = 4 << 20
 """Blocks travel in pieces of at most this size, or singly."""
@@ -179,7 +180,7 @@ class Transfers:
 
     def _buffer(self, blocks: int) -> Tensor:
         layers, _, *block = self._kv.shape
-        return torch.empty((layers, blocks, *block), dtype=self._kv.dtype, pin_memory=self._kv.is_cuda)
+        return torch.empty((layers, blocks, *block), dtype=self._kv.dtype, pin_memory=not self._kv.is_cpu)
 
 
 def _as_bytes(blocks: Tensor) -> Blocks:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from tailrace.errors import TailraceError
 from tailrace_engine.checkpoint import Checkpoint
-from tailrace_engine.execution.device import upload
 from tailrace_engine.models.encoder import Encoder, EncoderConfig, EncoderNames
 from tailrace_engine.models.weight_files import WeightFiles
 from tailrace_kernels.interface import Kernels, PackedWeight
+from tailrace_kernels.staging import upload
 
 _DISTILBERT_KEYS = {
     "dim": "hidden_size",

@@ -12,20 +12,20 @@ Adapt = Callable[[Tensor, Tensor, object], None]
 """`(out, x, projection)` adds the adapters' terms to what one of a model's `projections` made of `x`."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class CrossAttention:
-    """Where each of a step's sequences finds the keys and values of its encoder's `length` positions."""
+    """Where each sequence finds the keys and values of its encoder's `length` positions."""
 
     kv: Tensor
     block_table: Tensor
-    rows: Tensor
+    rows: Tensor  # for each row of the decoder's block table, its row of this one
     length: int
 
     def batch_for(self, batch: RaggedBatch) -> RaggedBatch:
         return replace(
             batch,
-            context_lengths=torch.full_like(self.rows, self.length),
-            rows=self.rows,
+            context_lengths=torch.full_like(batch.rows, self.length),
+            rows=self.rows.index_select(0, batch.rows),
             block_table=self.block_table,
             max_context_length=self.length,
         )
@@ -33,15 +33,15 @@ class CrossAttention:
 
 @dataclass(slots=True)
 class Conditions:
-    """The runner's features fill it in for one step. Places count the step's tokens."""
+    """The runner's features fill it in for one step. Places count the step's tokens.
+
+    A graph that was captured under equal conditions can replay the step, so a feature gives the same
+    object in every step, and changes only the contents of its tensors.
+    """
 
     embeddings: list[tuple[int, Tensor]] = field(default_factory=list)  # first place, `[tokens, hidden]`
     adapt: Adapt | None = None
     cross_attention: CrossAttention | None = None
-
-    def __bool__(self) -> bool:
-        """If not, the step may be a replay."""
-        return bool(self.embeddings or self.adapt or self.cross_attention)
 
     def with_embeddings(self, x: Tensor) -> Tensor:
         """Overwrite the token embeddings `x` where the step brings its own."""

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tailrace.errors import TailraceError
-from tailrace_engine.execution.device import upload
 from tailrace_engine.models.weight_files import WeightFiles
 from tailrace_kernels.interface import Gelu, Kernels, LayerNorm, PackedWeight, RaggedBatch
+from tailrace_kernels.staging import upload
 
 GELUS: dict[str, Gelu] = {  # by transformers' names
     "gelu": "gelu",

@@ -22,7 +22,7 @@ class Model(Protocol):
     generates: bool  # if not, it has no language-model head, and its `logits` mean nothing
 
     # A model declares what else it can do by overriding these. `execution/features.py` acts on them.
-    capturable: bool = False  # a CUDA graph can hold a decode step
+    capturable: bool = False  # a CUDA graph can hold its forward pass
     takes_embeddings: bool = False  # it calls `Conditions.with_embeddings`
     projections: Sequence[Projection] = ()  # that take adapters: it calls `Conditions.adapt` after each
     tile_encoder: "TileEncoder | None" = None  # makes embeddings of images

@@ -130,8 +130,7 @@ class SoundEncoder:
 
 
 class Whisper(Model):
-    generates = True
-    capturable = False  # each step says anew where its windows are
+    generates = capturable = True
 
     def __init__(
         self, config: WhisperConfig, files: WeightFiles, kernels: Kernels, max_positions: int | None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace_engine.execution.decode_graphs import LARGEST_BUCKET
+from tailrace_engine.execution.cuda_graphs import MOST_TOKENS
 from tailrace_engine.models import Model, decoder_source
 from tailrace_engine.models.conditions import Adapt, Conditions
 from tailrace_engine.models.decoder import Decoder, DecoderSource
@@ -84,7 +84,7 @@ class Stage(Part):
     def carried(self, tokens: int) -> Activations:
         """Every batch that a graph can hold, padded or not, lies in the first buffer, which never moves."""
         while not self._buffers or self._buffers[-1].shape[1] < tokens:
-            shape = len(Activations._fields), LARGEST_BUCKET << len(self._buffers), self.hidden_size
+            shape = len(Activations._fields), MOST_TOKENS << len(self._buffers), self.hidden_size
             self._buffers += (torch.zeros(shape, dtype=self._kernels.dtype, device=self._kernels.device),)
         return Activations(*next(buffer for buffer in self._buffers if buffer.shape[1] >= tokens)[:, :tokens])
 

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace_kernels.cpu import attention, linear, low_rank, machine, rowwise, sampling, tiles
+from tailrace_kernels.cpu import attention, linear, logit_options, lora, machine, rowwise, sampling, tiles
 from tailrace_kernels.cpu.compiler import compile_function
 from tailrace_kernels.cpu.launcher import Launcher
 from tailrace_kernels.cpu.replay import ReplayedStack
@@ -25,15 +26,16 @@ from tailrace_kernels.interface import (
     SamplingBatch,
     TopLogprobs,
 )
-from tailrace_kernels.low_rank import AddLowRank, LowRankGroup
+from tailrace_kernels.logit_options import ROW_OPTIONS, LogitOptions, mask_words
+from tailrace_kernels.lora import Lora, LoraLimits
 
 FLOAT32, INT32, INT64 = torch.float32, torch.int32, torch.int64
 GELUS = {"gelu": EXACT_GELU, "gelu_tanh": TANH_GELU}
 KERNELS = (
-    low_rank.add_term,
+    lora.add_term,
     *(linear.pack_input, linear.multiply, attention.plan, attention.attend),
     *(rowwise.normalize, rowwise.normalize_layer, rowwise.gate, rowwise.apply_gelu, rowwise.rotate_and_store),
-    *(sampling.sample, sampling.top_logprobs),
+    *(logit_options.process, sampling.sample, sampling.top_logprobs),
 )
 
 
@@ -149,8 +151,8 @@ class CpuKernels(Kernels):
         self._launcher.run(job, (rowwise.gate, rowwise.task_count(rows)))
         return out
 
-    def low_rank(self, groups: list[LowRankGroup]) -> AddLowRank:
-        return low_rank.CpuLowRank(groups, self._launcher, self.threads)
+    def lora(self, limits: LoraLimits) -> Lora:
+        return lora.CpuLora(self._launcher, self.threads)
 
     def allocate_kv(
         self, layers: int, blocks: int, kv_heads: int, head_size: int, *, exact: bool = False
@@ -218,6 +220,21 @@ class CpuKernels(Kernels):
 
     def replayable(self, stack: LayerStack) -> LayerStack:
         return ReplayedStack(stack, self._launcher)
+
+    def process_logits(self, logits: Tensor, options: LogitOptions) -> None:
+        (places, vocabulary), token_ids, lists = logits.shape, options.token_ids, options.lists
+        rows, words = np.ascontiguousarray(options.rows, ROW_OPTIONS), mask_words(vocabulary)
+        masks = np.ascontiguousarray(options.masks, np.int32).reshape(len(options.masks), words)
+        lists_at = _address(lists, INT32, len(lists))
+        with self._launcher.lock:
+            job = logit_options.OptionsJob(
+                *(_address(logits, FLOAT32, places, vocabulary), places, vocabulary),
+                *(rows.ctypes.data, rows.ctypes.data, masks.ctypes.data, len(masks), words),
+                *(_address(token_ids, INT32, *token_ids.shape), len(token_ids), token_ids.shape[1]),
+                *(lists_at, lists_at, len(lists), self._launcher.scratch(4 * self.threads * vocabulary)),
+            )
+            if not self._launcher.run(job, (logit_options.process, len(rows))):
+                raise IndexError("a row's options name a token, a row or a list that does not exist")
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         logits = logits.contiguous()

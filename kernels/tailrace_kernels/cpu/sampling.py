@@ -193,7 +193,7 @@ def sample(address: int, row: int, thread: int) -> int:
     if job.min_p[row] > 0:
         floor = max(floor, np.float64(np.float32(ceiling + temperature * math.log(min(job.min_p[row], 1)))))
     if 0 < job.top_k[row] < job.vocabulary:
-        floor = _kth_largest(logits, padded, floor, ceiling, np.int64(job.top_k[row]), spare)
+        floor = _kth_largest(logits, padded, floor, ceiling, job.top_k[row], spare)
 
     key, top_p = noise_key(job.seeds[row], job.positions[row]), job.top_p[row]
     wanted = top_p * _weight_from(logits, padded, floor, largest, sharpness) if top_p < 1 else math.inf

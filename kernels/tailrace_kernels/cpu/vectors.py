@@ -176,6 +176,16 @@ def first_lanes(typing_context: Any, count: Any) -> Any:
     return MASK(types.int64), emit
 
 
+@intrinsic
+def lanes_of_bits(typing_context: Any, bits: Any) -> Any:
+    """The mask whose lane `n` is bit `n` of an integer."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(builder.trunc(values[0], ir.IntType(LANES)), MASK.llvm)
+
+    return MASK(types.int64), emit
+
+
 def _masked_load(builder: Any, pointer: Any, mask: Any, fill: Any) -> Any:
     arguments = [pointer, INT32(4), mask, fill]
     return call_llvm(builder, f"llvm.masked.load.v{LANES}f32.p0", fill.type, arguments)

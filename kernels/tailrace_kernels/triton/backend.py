@@ -17,10 +17,12 @@ from tailrace_kernels.interface import (
     SamplingBatch,
     TopLogprobs,
 )
-from tailrace_kernels.low_rank import AddLowRank, LowRankGroup
+from tailrace_kernels.logit_options import LogitOptions
+from tailrace_kernels.lora import Lora, LoraLimits
 from tailrace_kernels.triton import activation, attention, fp8, logprobs, matmul, rotary, sampling, scaled
 from tailrace_kernels.triton.blocks import gather_blocks, scatter_blocks
-from tailrace_kernels.triton.low_rank import low_rank
+from tailrace_kernels.triton.logit_options import process_logits
+from tailrace_kernels.triton.lora import TritonLora
 from tailrace_kernels.triton.norm import normalize
 
 _OLDEST_CAPABILITY = (8, 0)
@@ -100,8 +102,8 @@ class TritonKernels(Kernels):
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         return activation.gated_silu(gate_up)
 
-    def low_rank(self, groups: list[LowRankGroup]) -> AddLowRank:
-        return low_rank(groups, self.device)
+    def lora(self, limits: LoraLimits) -> Lora:
+        return TritonLora(limits, self.device)
 
     def allocate_kv(
         self, layers: int, blocks: int, kv_heads: int, head_size: int, *, exact: bool = False
@@ -148,6 +150,9 @@ class TritonKernels(Kernels):
         return attention.paged_attention(
             queries, layer_kv, batch, scale, window, causal, softcap, self.gpu, self._deterministic
         )
+
+    def process_logits(self, logits: Tensor, options: LogitOptions) -> None:
+        process_logits(logits, options)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         return sampling.sample(logits, batch)

@@ -180,7 +180,7 @@ def _gumbel_max(
     TILE: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Of the tokens whose keys are `floor` or more, the one with the highest score, and their total weight."""
+    """Of the tokens whose keys are `floor` or more, the best by noisy score, and their total weight."""
     largest, temperature, noise_key = draw
     count = _list_tiles(tile_list, tile_keys >= floor)
     best = tl.full([AT_ONCE], float("-inf"), tl.float32)
@@ -208,8 +208,8 @@ def _kth_key(
 ) -> tl.tensor:
     """The `k`-th largest key of a row, or `low` if that is more.
 
-    It is at least the `k`-th largest of the tiles' keys, which leaves fewer than `k` tiles to read. Each round
-    of either search halves the range and then shrinks it to keys that occur, so few rows need all 32.
+    It is at least the `k`-th largest of the tiles' keys, which leaves fewer than `k` tiles to read. Each
+    round of either search halves the range and then shrinks it to keys that occur, so few rows need all 32.
     """
     high = top_key
     while low < high:

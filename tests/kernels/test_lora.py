@@ -1,15 +1,16 @@
-"""Each back end's low-rank terms, against float64."""
+"""Each back end's LoRA terms, against float64."""
 
 import numpy as np
 import pytest
 import torch
 
 from tailrace_kernels import load_kernels
-from tailrace_kernels.low_rank import LowRankGroup
+from tailrace_kernels.lora import LoraGroup, LoraLimits
 from tests.support.interpreter import DEVICE, multiply_in_order, quiet_interpreter
 
 pytestmark = quiet_interpreter
 TOKENS, INPUTS, COLUMNS = 40, 139, (150, 7, 64)
+LIMITS = LoraLimits(inputs=(INPUTS, INPUTS), columns=(COLUMNS, COLUMNS), adapters=3, rank=19, tokens=TOKENS)
 
 
 def load(name):
@@ -24,7 +25,7 @@ def make_group(kernels, tokens, ranks):
         terms[1, place] = sum(map(len, pieces)), rank, sum(COLUMNS[:place]), columns
         pieces += down.ravel(), up.ravel()
         dense.append(down.double().T @ up.double())
-    return LowRankGroup(torch.cat(pieces).to(kernels.device), terms, tokens), torch.cat(dense, dim=1)
+    return LoraGroup(torch.cat(pieces).to(kernels.device), terms, tokens), torch.cat(dense, dim=1)
 
 
 @pytest.mark.parametrize("name", ["cpu", "reference", "triton"])
@@ -40,9 +41,12 @@ def test_each_token_gets_its_own_adapters_terms_whatever_its_neighbours(name, mo
         expected[tokens] += x[tokens].double() @ dense
         groups.append(group)
 
+    lora = kernels.lora(LIMITS)
+
     def added(groups, product):
         out = before.to(kernels.device, copy=True)
-        kernels.low_rank(groups)(out, x.to(kernels.device), product)
+        lora.assign(groups)
+        lora.add(out, x.to(kernels.device), product)
         return out.cpu()
 
     together = added(groups, 1)
@@ -57,6 +61,15 @@ def test_each_token_gets_its_own_adapters_terms_whatever_its_neighbours(name, mo
 )
 def test_the_cpu_refuses_to_reach_outside_its_tensors(rows, inputs, width):
     kernels = load("cpu")
-    add = kernels.low_rank([make_group(kernels, np.arange(4), (2, 2, 2))[0]])
+    lora = kernels.lora(LIMITS)
+    lora.assign([make_group(kernels, np.arange(4), (2, 2, 2))[0]])
     with pytest.raises(ValueError, match="do not fit"):
-        add(torch.zeros(rows, width), torch.zeros(rows, inputs), 1)
+        lora.add(torch.zeros(rows, width), torch.zeros(rows, inputs), 1)
+
+
+@pytest.mark.parametrize(("adapters", "rank"), [(4, 2), (1, 20)])
+def test_triton_refuses_adapters_that_its_tables_cannot_hold(adapters, rank):
+    kernels = load("triton")
+    groups = [make_group(kernels, np.array([token]), (2, rank, 2))[0] for token in range(adapters)]
+    with pytest.raises(ValueError, match="3 adapters of rank 19 at most"):
+        kernels.lora(LIMITS).assign(groups)

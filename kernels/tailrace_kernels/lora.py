@@ -1,14 +1,14 @@
-"""Low-rank terms that are added to a model's products, each token taking those of its own adapter."""
+"""LoRA: low-rank terms that are added to a model's products, each token taking those of its own adapter."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from tailrace_kernels.staging import upload
 
-class LowRankGroup(NamedTuple):
+
+class LoraGroup(NamedTuple):
     """One adapter, and the tokens of a step that use it.
 
     A product may stack several of a checkpoint's matrices, so it has several terms. Each row of `terms` is a
@@ -21,16 +21,32 @@ class LowRankGroup(NamedTuple):
     tokens: np.ndarray  # int64; no token is in two groups
 
 
-AddLowRank = Callable[[Tensor, Tensor, int], None]
-"""`(out, x, product)` adds to contiguous `out` the terms of that product, whose input was `x`."""
+class LoraLimits(NamedTuple):
+    """The shapes of a model's products, and the most that one step may bring."""
+
+    inputs: tuple[int, ...]  # of each product
+    columns: tuple[tuple[int, ...], ...]  # of each term of each product
+    adapters: int
+    rank: int
+    tokens: int
 
 
-def in_torch(groups: list[LowRankGroup]) -> AddLowRank:
-    """Not batch-invariant."""
-    places = [torch.tensor(group.tokens, device=group.values.device) for group in groups]
+class Lora(Protocol):
+    def assign(self, groups: list[LoraGroup]) -> None:
+        """Name the next step's adapters, at least one. The caller keeps their values alive for that step."""
 
-    def add(out: Tensor, x: Tensor, product: int) -> None:
-        for group, tokens in zip(groups, places, strict=True):
+    def add(self, out: Tensor, x: Tensor, product: int) -> None:
+        """Add to contiguous `out` the terms of that product, whose input was `x`."""
+
+
+class TorchLora(Lora):
+    """It is not batch-invariant, and no graph can hold it."""
+
+    def assign(self, groups: list[LoraGroup]) -> None:
+        self._groups = [(group, upload(group.tokens, np.int64, group.values.device)) for group in groups]
+
+    def add(self, out: Tensor, x: Tensor, product: int) -> None:
+        for group, tokens in self._groups:
             for start, rank, first, columns in group.terms[product].tolist():
                 if rank:
                     middle = start + rank * x.shape[1]
@@ -38,10 +54,8 @@ def in_torch(groups: list[LowRankGroup]) -> AddLowRank:
                     up = group.values[middle : middle + rank * columns].view(rank, -1)
                     out[tokens, first : first + columns] += x[tokens] @ down.T @ up
 
-    return add
 
-
-def tile_table(groups: list[LowRankGroup], height: int) -> np.ndarray:
+def tile_table(groups: list[LoraGroup], height: int) -> np.ndarray:
     """int64 `[tiles, 1 + height]`: a group's number, then some of its tokens, then -1."""
     tiles = []
     for number, group in enumerate(groups):
@@ -50,7 +64,7 @@ def tile_table(groups: list[LowRankGroup], height: int) -> np.ndarray:
     return np.concatenate(tiles).astype(np.int64)
 
 
-def term_table(groups: list[LowRankGroup]) -> np.ndarray:
+def term_table(groups: list[LoraGroup]) -> np.ndarray:
     """int64 `[products, groups, most terms, 4]`, with each start made an address."""
     table = np.stack([group.terms for group in groups], axis=1)
     for number, group in enumerate(groups):

@@ -11,13 +11,13 @@ from tailrace_kernels.cpu.launcher import Launcher
 from tailrace_kernels.cpu.pointers import Floats, Int64s, address_of, prefetch
 from tailrace_kernels.cpu.vectors import LANES, Vector, fma, lane_sum, load_some, splat, store_some
 from tailrace_kernels.cpu.weights import round_up
-from tailrace_kernels.low_rank import LowRankGroup, term_table, tile_table
+from tailrace_kernels.lora import Lora, LoraGroup, term_table, tile_table
 
 SIDE = 4  # of a tile of sums: tokens by ranks, and then tokens by vectors of columns
 Four = tuple[Vector, Vector, Vector, Vector]
 
 
-class LowRankJob(NamedTuple):
+class LoraJob(NamedTuple):
     x: Floats
     out: Floats
     inputs: int
@@ -64,7 +64,7 @@ def _add_to(out: Floats, count: int, sums: Four) -> None:
 
 def add_term(address: int, task: int, thread: int) -> int:
     """One term of one tile. A short tile repeats its first token, and the last ranks repeat too."""
-    job = read_job(address, LowRankJob)
+    job = read_job(address, LoraJob)
     tile = job.tiles + task // job.most_terms * (1 + SIDE)
     term = job.terms + (tile[0] * job.most_terms + task % job.most_terms) * 4
     rank, columns, inputs = term[1], term[3], job.inputs
@@ -117,11 +117,14 @@ def add_term(address: int, task: int, thread: int) -> int:
     return 0
 
 
-class CpuLowRank:
-    """An `AddLowRank`. Compiled code trusts what it is given, so every bound is checked here."""
+class CpuLora(Lora):
+    """Compiled code trusts what it is given, so every bound is checked here."""
 
-    def __init__(self, groups: list[LowRankGroup], launcher: Launcher, threads: int) -> None:
-        self._groups, self._launcher, self._threads = groups, launcher, threads
+    def __init__(self, launcher: Launcher, threads: int) -> None:
+        self._launcher, self._threads = launcher, threads
+
+    def assign(self, groups: list[LoraGroup]) -> None:
+        self._groups = groups  # whose addresses are in the table of terms
         for group in groups:
             if not _is_plain(group.values) or group.terms.min() < 0 or group.tokens.min() < 0:
                 raise ValueError("an adapter needs contiguous float32 values, and no negative index")
@@ -135,14 +138,14 @@ class CpuLowRank:
         self._last_token = int(self._tiles[:, 1:].max())
         self._scratch_floats = round_up(int(ranks.max()), SIDE) * SIDE + 2 * LANES
 
-    def __call__(self, out: Tensor, x: Tensor, product: int) -> None:
+    def add(self, out: Tensor, x: Tensor, product: int) -> None:
         x = x.contiguous()
         (rows, inputs), (out_rows, width), most_terms = x.shape, out.shape, self._terms.shape[2]
         fits = product >= 0 and inputs <= self._most_inputs[product] and width >= self._least_width[product]
         if not (fits and self._last_token < rows == out_rows and _is_plain(x) and _is_plain(out)):
             raise ValueError(f"the adapters do not fit a product from {list(x.shape)} to {list(out.shape)}")
         with self._launcher.lock:
-            job = LowRankJob(
+            job = LoraJob(
                 *(x.data_ptr(), out.data_ptr(), inputs, width),
                 *(self._terms_at + product * self._terms.strides[0], most_terms, self._tiles_at),
                 *(self._launcher.scratch(4 * self._threads * self._scratch_floats), self._scratch_floats),
