@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tailrace_kernels.cpu.compiler import inlined, read_job
-from tailrace_kernels.cpu.noise import gumbel, gumbel_bound, noise_key, uniforms
+from tailrace_kernels.cpu.noise import gumbel, gumbel_bounds, noise_key
 from tailrace_kernels.cpu.pointers import Floats, Int32s, Int64s
 from tailrace_kernels.cpu.vectors import (
     LANES,
-    Vector,
     any_lane,
     exp_of_nonpositive,
     fma,
@@ -27,6 +26,7 @@ from tailrace_kernels.interface import NO_TOKEN
 from tailrace_kernels.torch_sampling import FLOAT32_MAX, LOWEST_NOISE, LOWEST_TEMPERATURE
 
 RUN = 16 * LANES  # float32 sums are this short, and add up in float64
+GROUP = 4 * LANES  # logits that are skipped together
 SCRATCH_ROWS = 2  # for each thread, each padded to whole runs
 
 
@@ -46,9 +46,12 @@ def _copy_and_measure(logits: Floats, vocabulary: int, copy: Floats, padded: int
 
 
 @inlined
-def _distance(logits: Vector, largest: float) -> Vector:
-    """How far each logit is below the largest, which may be infinite."""
-    return where(logits >= largest, 0.0, logits - largest)
+def _any_from(logits: Floats, floor: float) -> bool:
+    """Of a group. A test of each vector would be mispredicted too often."""
+    first = maximum(load(logits), load(logits + LANES))
+    return bool(
+        any_lane(maximum(first, maximum(load(logits + 2 * LANES), load(logits + 3 * LANES))) >= floor)
+    )
 
 
 @inlined
@@ -57,11 +60,13 @@ def _weight_from(logits: Floats, padded: int, floor: float, largest: float, shar
     weight = 0.0
     for start in range(0, padded, RUN):
         run = splat(0.0)
-        for at in range(start, start + RUN, LANES):
-            values = load(logits + at)
-            if any_lane(values >= floor):
-                weights = exp_of_nonpositive(_distance(values, largest) * sharpness)
-                run = run + where(values >= floor, weights, 0.0)
+        for group in range(start, start + RUN, GROUP):
+            if _any_from(logits + group, floor):
+                for at in range(0, GROUP, LANES):
+                    values = load(logits + (group + at))
+                    run = run + where(
+                        values >= floor, exp_of_nonpositive((values - largest) * sharpness), 0.0
+                    )
         weight += lane_sum(run)
     return weight
 
@@ -134,21 +139,22 @@ def _gumbel_max(
     A bound on the noise rules out nearly every token, so only a few dozen need their logarithms.
     """
     token, best = 0, LOWEST_NOISE  # the largest logit scores more than this
-    for start in range(0, padded, LANES):
-        values = load(logits + start)
-        if not any_lane(values >= floor):
+    for start in range(0, padded, GROUP):
+        if not _any_from(logits + start, floor):
             continue
-        distances, noise = where(values >= floor, _distance(values, largest), -math.inf), uniforms(key, start)
-        bounds = fma(distances, sharpness, gumbel_bound(noise))
-        if any_lane(bounds > best):
-            store(spare, bounds)
-            store(spare + LANES, distances)
-            store(spare + 2 * LANES, noise)
-            for lane in range(LANES):
-                if spare[lane] > best:
-                    score = spare[LANES + lane] * sharpness + gumbel(np.float64(spare[2 * LANES + lane]))
+        highest = splat(-math.inf)
+        for at in range(0, GROUP, LANES):
+            values = load(logits + (start + at))
+            bounds = fma(values - largest, sharpness, gumbel_bounds(key, start + at))
+            bounds = where(values >= floor, bounds, -math.inf)
+            store(spare + at, bounds)
+            highest = maximum(bounds, highest)
+        if any_lane(highest > best):
+            for at in range(start, start + GROUP):
+                if spare[at - start] > best:
+                    score = (logits[at] - largest) * sharpness + gumbel(key, at)
                     if score > best:
-                        token, best = start + lane, score
+                        token, best = at, score
     return token
 
 
@@ -188,12 +194,16 @@ def sample(address: int, row: int, thread: int) -> int:
     if not job.temperatures[row] > 0:
         job.out[row] = _first_from(logits, 0, padded, largest)
         return 0
+    if largest > FLOAT32_MAX:
+        largest = FLOAT32_MAX
+        for at in range(padded):
+            logits[at] = min(logits[at], FLOAT32_MAX)
     temperature = max(np.float64(job.temperatures[row]), LOWEST_TEMPERATURE)
-    sharpness, ceiling = 1 / temperature, min(largest, FLOAT32_MAX)
+    sharpness = 1 / temperature
     if job.min_p[row] > 0:
-        floor = max(floor, np.float64(np.float32(ceiling + temperature * math.log(min(job.min_p[row], 1)))))
+        floor = max(floor, np.float64(np.float32(largest + temperature * math.log(min(job.min_p[row], 1)))))
     if 0 < job.top_k[row] < job.vocabulary:
-        floor = _kth_largest(logits, padded, floor, ceiling, job.top_k[row], spare)
+        floor = _kth_largest(logits, padded, floor, largest, job.top_k[row], spare)
 
     key, top_p = noise_key(job.seeds[row], job.positions[row]), job.top_p[row]
     wanted = top_p * _weight_from(logits, padded, floor, largest, sharpness) if top_p < 1 else math.inf
