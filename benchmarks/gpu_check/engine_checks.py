@@ -15,7 +15,8 @@ from benchmarks.gpu_check.model_checks import adapter_options
 from benchmarks.gpu_check.subjects import Subject, core_of, generate, request
 from tailrace import Request, StructuredOutputs, TailraceError
 from tailrace_engine import EngineConfig
-from tailrace_engine.execution.device import Moment, download, upload
+from tailrace_engine.execution.device import Moment, download
+from tailrace_kernels.staging import upload
 
 _OPTIONS: list[dict[str, Any]] = [
     {"temperature": 0},

@@ -81,7 +81,7 @@ def test_a_decoder_passes_with_each_operation_that_it_calls(checked, tmp_path, m
     names = checked(folder, deterministic=True, kv_cache_dtype="fp8")
     assert operations(names) == {
         *("embed", "linear", "logits", "add_rms_norm", "gated_silu", "rotate_and_store", "attention"),
-        *("gather_blocks and scatter_blocks", "sample", "top_logprobs"),
+        *("gather_blocks and scatter_blocks", "sample", "top_logprobs", "process_logits", "lora"),
     }
     assert "attention (2 heads, 1 KV heads of 16 in float8_e4m3fn)" in names
     assert "attention (2 heads, 1 KV heads of 16 in float8_e4m3fn, window 9)" in names
@@ -149,6 +149,7 @@ def faults_of(kernels, folder, *, batch_invariant=False):
         kernel_check._run_trial_step(load_model(Path(folder), kernels, 64), kernels)
     assert not any(map(callable, vars(kernels).values()))
     cases = [*recorder.cases, self_check.Sample(5000), self_check.TopLogprobs(5000, 5)]
+    cases += self_check.ProcessLogits(5000), self_check.LoraProduct(64, (32, 8))
     limits = {"max_tokens": 8192, "max_seqs": 256}
     return self_check.find_faults(kernels, cases, **limits, batch_invariant=batch_invariant)
 
@@ -217,6 +218,22 @@ def wrong_ranks(top_logprobs, *given):
     return result._replace(ranks=result.ranks - 1)
 
 
+def without_option(name, off):
+    def process(process_logits, logits, options):
+        rows = options.rows.copy()
+        rows[name] = off
+        process_logits(logits, dataclasses.replace(options, rows=rows))
+
+    return process
+
+
+def first_adapter_only(make_lora, limits):
+    lora = make_lora(limits)
+    assign = lora.assign
+    lora.assign = lambda groups: assign(groups[:1])
+    return lora
+
+
 class InvariantKernels(ReferenceKernels):
     """Sums are too exact for their order to show, and each sequence's last token is attended alone."""
 
@@ -260,6 +277,11 @@ def planted(operation, fault, base=ReferenceKernels):
         ("sample", with_batch(top_p=torch.ones_like), "tokens are wrong"),
         ("sample", with_batch(min_p=torch.zeros_like), "tokens are wrong"),
         ("sample", one_wrong_token, "1 of"),
+        ("process_logits", without_option("mask", -1), "the map of banned tokens"),
+        ("process_logits", without_option("banned_count", 0), "the map of banned tokens"),
+        ("process_logits", without_option("biases_count", 0), "the logits"),
+        ("process_logits", without_option("presence", 0), "the logits"),
+        ("lora", first_adapter_only, "is off by"),
         ("top_logprobs", wrong_ranks, "the list of ranks"),
     ],
 )

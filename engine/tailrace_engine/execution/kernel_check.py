@@ -35,6 +35,9 @@ class KernelCheck:
             model = load_model()
             _run_trial_step(model, self._kernels)
         self._cases = recorder.cases
+        if not isinstance(model, Bert):
+            shapes = {(each.inputs, tuple(each.parts.values())) for each in model.projections if each.parts}
+            self._cases += [self_check.LoraProduct(*shape) for shape in sorted(shapes)]
         return model
 
     def run(self, info: CoreInfo) -> None:
@@ -44,7 +47,7 @@ class KernelCheck:
         if info.generates:
             limit = self._config.max_logprobs
             most = min(_MOST_LOGPROBS, info.vocabulary_size, _MOST_LOGPROBS if limit < 0 else limit)
-            cases.append(self_check.Sample(info.vocabulary_size))
+            cases += self_check.ProcessLogits(info.vocabulary_size), self_check.Sample(info.vocabulary_size)
             cases += [self_check.TopLogprobs(info.vocabulary_size, k) for k in sorted({0, most})]
         faults = self_check.find_faults(
             kernels,

@@ -28,6 +28,7 @@ from tailrace_kernels.interface import Kernels
 _MUST_AGREE = (
     *("pipeline_parallel", "tensor_parallel", "dtype", "kv_cache_dtype", "quantization", "kernels"),
     *("deterministic", "cuda_graphs", "max_seqs", "max_step_tokens", "max_model_len", "max_loras"),
+    "max_lora_rank",
     "check_kernels",  # because its trial step runs collectives
 )
 

@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from tailrace_kernels.interface import Kernels
 from tailrace_kernels.self_check.bench import Bench, Case, MismatchError
 from tailrace_kernels.self_check.recorder import Recorder
+from tailrace_kernels.self_check.request_options import LoraProduct, ProcessLogits
 from tailrace_kernels.self_check.sampling import Sample, TopLogprobs
 
-__all__ = ["Case", "Recorder", "Sample", "TopLogprobs", "find_faults"]
+__all__ = ["Case", "LoraProduct", "ProcessLogits", "Recorder", "Sample", "TopLogprobs", "find_faults"]
 
 
 def find_faults(
