@@ -77,7 +77,7 @@ class EngineConfig:
     run_ahead: bool | None = None
     """Launch each step before reading the last one's tokens. Unset is on for a GPU."""
     cuda_graphs: bool | None = None
-    """Replay padded steps of up to 512 tokens as CUDA graphs. Unset is on for a GPU. A CPU only pads."""
+    """Replay small steps, padded to fixed sizes, as CUDA graphs. Unset is on for a GPU. A CPU only pads."""
     ngram_speculation: bool = False
     """Guess tokens from repeats in the context, and check several in one step. The output is unchanged."""
     draft_model: str | None = None

@@ -1,4 +1,4 @@
-"""The README and the pages of docs/, read into code blocks, prose and headings.
+"""The README, the changelog and the pages of docs/, read into code blocks, prose and headings.
 
 Every fence names its language. `python` and `sh` blocks are run, unless the line above the fence is
 `<!-- not run: REASON -->`. Those of performance.md are benchmarks, and are never run.
@@ -75,4 +75,6 @@ class Page:
         return Block(f"{self.name}:{line}", match["language"], code, excuse)
 
 
-PAGES = {path.name: Page(path) for path in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]}
+PAGES = {
+    path.name: Page(path) for pattern in ("*.md", "docs/*.md") for path in sorted(REPOSITORY.glob(pattern))
+}

@@ -101,4 +101,4 @@ def test_the_pages_that_the_code_names_exist(sources):
 
 def test_the_readme_lists_every_page():
     table = PAGES["README.md"].prose.partition("## Documentation")[2]
-    assert set(re.findall(r"\(docs/([\w-]+\.md)\)", table)) == PAGES.keys() - {"README.md"}
+    assert set(re.findall(r"\((?:docs/)?([\w-]+\.md)\)", table)) == PAGES.keys() - {"README.md"}

@@ -26,7 +26,7 @@ def load(folder, kernels, max_positions):
     return whisper.Whisper(whisper.WhisperConfig(**SIZES), WeightFiles(folder), kernels, max_positions)
 
 
-def drawn(folder, kernels, windows):
+def drawn(folder, kernels, windows, **options):
     checkpoint = Checkpoint("whisper", "", str(folder))
     config = EngineConfig(
         device=DEVICE.type,
@@ -35,6 +35,7 @@ def drawn(folder, kernels, windows):
         max_seqs=2,
         preemption="recompute",
         run_ahead=True,
+        **options,
     )
     core = EngineCore(checkpoint, config, start_runner(checkpoint, config, load))
     params = SamplingParams(max_tokens=3, logprobs=0, speech=RULES)
@@ -62,3 +63,6 @@ def test_two_windows_in_a_batch_agree_with_the_reference_kernels(tmp_path, monke
     assert tokens == expected_tokens
     np.testing.assert_allclose(logprobs, expected_logprobs, atol=1e-3)
     assert logprobs[0] != logprobs[1]
+    padded_tokens, padded_logprobs = drawn(tmp_path, "reference", windows, cuda_graphs=True)
+    assert padded_tokens == expected_tokens
+    np.testing.assert_allclose(padded_logprobs, expected_logprobs, atol=1e-3)

@@ -55,10 +55,10 @@ def _why_cuda_fails() -> str | None:
     `torch.cuda.is_available` turns every failure into False, and `torch.cuda.device_count` counts GPUs whose
     driver is too old. Only `torch.cuda.init` raises the cause.
     """
-    if not torch.backends.cuda.is_built():
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         return f"torch {torch.__version__} is a CPU build; install a CUDA build"
     try:
-        torch.cuda.init()
+        torch.cuda.init()  # type: ignore[no-untyped-call]
     except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
         cause, cuda = _first_sentence(error), torch.version.cuda or ""
         if "too old" in cause:

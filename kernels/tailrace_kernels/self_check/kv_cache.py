@@ -43,7 +43,9 @@ class _Sequences:
         counts = [-(-length // block_size) for length in lengths]
         self.blocks = 1 + sum(counts)
         order = 1 + torch.randperm(self.blocks - 1, generator=torch.Generator().manual_seed(0))
-        self._table = torch.nn.utils.rnn.pad_sequence(list(order.int().split(counts)), batch_first=True)
+        self._table = torch.nn.utils.rnn.pad_sequence(
+            list(torch.split(order.int(), counts)), batch_first=True
+        )
 
     def batch(self, queries: dict[int, int]) -> RaggedBatch:
         """A step over the last so many tokens of each of these sequences."""
