@@ -2,6 +2,7 @@
 
 import dataclasses
 import mmap
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +13,16 @@ from torch.testing import assert_close
 
 from tailrace_kernels.reference import ReferenceKernels
 from tailrace_kernels.triton import TritonKernels, matmul
-from tailrace_kernels.triton.attention import Gpu, count_splits
-from tests.support.interpreter import DEVICE, INTERPRETED, multiply_in_order, quiet_interpreter
+from tailrace_kernels.triton.gpu import Gpu
+from tests.support.interpreter import (
+    DEVICE,
+    INTERPRETED,
+    add_like_tensor_cores,
+    backend_modules,
+    multiply_in_order,
+    quiet_interpreter,
+    with_each_choice_of_tiles,
+)
 from tests.support.ragged import AttentionCase, random_lengths
 
 DTYPES = [torch.float32, torch.float16] + ([] if INTERPRETED else [torch.bfloat16])
@@ -52,10 +61,10 @@ def test_a_ragged_batch_matches_the_reference(kernels, reference, heads, kv_head
     assert_near(attend(kernels, case), case.attend(reference))
 
 
-def test_ampere_tiles_and_unsplit_decode_match_the_reference(kernels, reference):
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_ampere_tiles_match_the_reference(kernels, reference, head_size):
     kernels.gpu = Gpu(processors=1, is_hopper=False)
-    case = AttentionCase([(60, 7), (63, 1), (0, 40), (64, 1)], heads=4, kv_heads=1, head_size=128)
-    assert count_splits(4, kernels.gpu.processors) == 1
+    case = AttentionCase([(60, 7), (63, 1), (0, 40), (64, 1)], heads=4, kv_heads=1, head_size=head_size)
     assert_near(attend(kernels, case), case.attend(reference))
 
 
@@ -85,14 +94,6 @@ def test_rotary_writes_its_slots_and_no_others(kernels, reference, heads, kv_hea
 @strictest
 def test_a_prompt_and_a_group_may_each_span_row_tiles(kernels, reference):
     case = AttentionCase([(3, 14), (20, 1), (0, 7)], heads=19, kv_heads=1)
-    assert_near(attend(kernels, case), case.attend(reference))
-
-
-@pytest.mark.parametrize(("processors", "splits"), [(1, 2), (3, 6), (132, 32)])
-def test_decode_agrees_however_the_context_is_split(kernels, reference, processors, splits):
-    case = AttentionCase([(0, 1), (128, 1)], heads=2, kv_heads=1)
-    kernels.gpu = kernels.gpu._replace(processors=processors)
-    assert count_splits(2, processors) == splits
     assert_near(attend(kernels, case), case.attend(reference))
 
 
@@ -133,10 +134,33 @@ def test_deterministic_attention_gives_a_token_the_same_bits_prefilled_or_decode
     assert torch.equal(attended[0], attend(kernels, whole)[79])
 
 
+@pytest.mark.parametrize("is_hopper", [True, False] if INTERPRETED else [None])
+def test_every_choice_of_tiles_gives_a_product_the_same_bits(monkeypatch, is_hopper):
+    add_like_tensor_cores(monkeypatch)
+    kernels = TritonKernels(DEVICE, torch.float16, deterministic=True)
+    if INTERPRETED:
+        kernels.gpu = Gpu(processors=132, is_hopper=is_hopper)
+    x, weight = random(kernels, 131, 304), random(kernels, 70, 304) / 16
+    results = list(with_each_choice_of_tiles(monkeypatch, lambda: kernels.logits(x, weight)))
+    assert len(results) >= 4
+    assert_near(results[0], (x.double() @ weight.double().T).float())
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "tile"),
+    [(1, 1024, (64, 16)), (1, 4096, (64, 32)), (256, 4096, (64, 128)), (2048, 4096, (128, 256))],
+)
+def test_an_h100_gets_narrow_tiles_for_few_rows_and_large_ones_for_many(rows, outputs, tile):
+    assert matmul.choose_tiles(rows, outputs, torch.bfloat16, Gpu(132, is_hopper=True))[:2] == tile
+
+
 def test_the_deterministic_product_matches_float64_and_gives_a_row_the_same_bits_alone(kernels, monkeypatch):
     multiply_in_order(monkeypatch)
     kernels = TritonKernels(DEVICE, kernels.dtype, deterministic=True)
-    rows = 9 * matmul.choose_tiles(70, kernels.dtype, kernels.gpu).side - 3  # more than a band of row tiles
+    rows = (
+        9 * matmul.choose_tiles(2000, 70, kernels.dtype, kernels.gpu).rows - 3
+    )  # more than a band of row tiles
     x, weight, bias = random(kernels, rows, 40), random(kernels, 70, 40) / 8, random(kernels, 70)
     together = kernels.linear(x, weight, bias)
     assert_near(together, (x.double() @ weight.double().T + bias).to(kernels.dtype))
@@ -273,8 +297,6 @@ def test_an_8b_layer_compiles_for_ampere_and_hopper():
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     built = {line.split()[0] for line in run.stdout.splitlines() if line.endswith(" ok")}
-    assert built == {
-        *("attention", "merge_splits", "rotate_and_store", "norm", "gated_silu", "gelu"),
-        *("down", "up", "matmul", "round_inputs", "move_blocks", "sample", "logprobs"),
-    }
+    sources = "".join(Path(module.__file__).read_text() for module in backend_modules())
+    assert built == set(re.findall(r"\b_?(\w+)_kernel\[", sources))
     assert "wgmma" in run.stdout

@@ -8,7 +8,13 @@ from torch.testing import assert_close
 
 from tailrace_kernels.triton import TritonKernels, scaled
 from tests.support.fp8 import random_fp8_matrix, rounded_product
-from tests.support.interpreter import DEVICE, INTERPRETED, multiply_in_order, quiet_interpreter
+from tests.support.interpreter import (
+    DEVICE,
+    INTERPRETED,
+    multiply_in_order,
+    quiet_interpreter,
+    with_each_choice_of_tiles,
+)
 
 pytestmark = quiet_interpreter
 INPUTS = 272  # two groups of 128 and a part
@@ -46,6 +52,18 @@ def test_a_scaled_product_matches_float64_in_any_batch(kernels, monkeypatch, gro
     together = kernels.linear(x, packed, bias)
     assert_near(together, rounded_product(x, matrix) + bias)
     assert torch.equal(kernels.linear(x[2:3], packed, bias), together[2:3])
+
+
+@pytest.mark.parametrize("group", [INPUTS, 128], ids=["by row", "by block"])
+def test_every_choice_of_tiles_gives_a_scaled_product_the_same_bits(kernels, monkeypatch, group):
+    multiply_in_order(monkeypatch)
+    kernels.gpu = kernels.gpu._replace(processors=132)
+    matrix, x = random_fp8_matrix(40, INPUTS, group), torch.randn(3, INPUTS).to(DEVICE)
+    packed = kernels.pack_fp8([matrix])
+    results = list(with_each_choice_of_tiles(monkeypatch, lambda: kernels.linear(x, packed)))
+    assert len(results) >= 4
+    assert_near(results[0], rounded_product(x, matrix))
+    assert all(torch.equal(result, results[0]) for result in results)
 
 
 def test_stacked_parts_keep_their_own_scales_and_share_a_product_where_they_can(kernels):

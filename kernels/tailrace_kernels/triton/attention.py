@@ -1,12 +1,11 @@
-"""Chooses tiles and grids for paged attention.
+"""Chooses tiles, splits and grids for paged attention.
 
-Sequences with one new token (decode) and with several (prefill) get a launch each, of one kernel: decode
-wants short tiles and many programs to keep memory busy, and prefill wants tall tiles to keep tensor cores
-busy. Each launch skips the other's sequences on the device, so the host need not know which is which.
-
-For batch invariance, one launch of one build takes both kinds, and no context is split.
+Every step makes the same three launches, and a model has one build of each: a plan, the attention itself, and
+a merge of the splits that the plan spread over several programs. The plan is made on the device, so a CUDA
+graph that was captured with one batch balances any other, and an empty sequence costs no program.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -17,17 +16,25 @@ from torch import Tensor
 from tailrace_kernels.interface import RaggedBatch
 from tailrace_kernels.triton import fp8
 from tailrace_kernels.triton.attention_kernels import attention_kernel, merge_splits_kernel
+from tailrace_kernels.triton.attention_plan import plan_attention_kernel, plan_length
+from tailrace_kernels.triton.gpu import Gpu
 
 LARGEST_HEAD_SIZE = 256
 _SMALLEST_TILE = 16  # of `tl.dot`, in every dimension
-_MOST_SPLITS = 32
-_PROGRAMS_PER_PROCESSOR = 4
+_SHARES_PER_PROCESSOR = 4  # A context is spread if one KV head of it is more than such a share of the step.
+_MOST_SCRATCH_BYTES = 64 << 20
+_MERGED_PER_PROGRAM = 512  # This gives each thread one load of 16 bytes.
+_LONGEST_EVENLY_SPLIT_WINDOW = 8192
 
 
-class Gpu(NamedTuple):
-    processors: int
-    is_hopper: bool
-    multiplies_fp8: bool = False
+class Splits(NamedTuple):
+    """Split `i` has `keys + i * growth` keys. Both numbers are multiples of every key tile."""
+
+    keys: int
+    growth: int
+
+
+SPLITS = Splits(keys=256, growth=64)
 
 
 class Tiles(NamedTuple):
@@ -35,33 +42,46 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int  # of the loop's pipeline, which spends about half of them on reading the block table
-    registers: int = 255  # for each thread; given no limit, ptxas picks its own and spills to meet it
+    programs: int  # that the largest GPU of the kind can hold on one processor
+    # Before Hopper, Triton divides a tile among warps by columns if the loop's last product is wider than
+    # tall, and the softmax then crosses warps. Summing the weights by a narrow product prevents that.
+    sum_by_product: bool = False
 
 
-def choose_tiles(
-    padded_head_size: int, dtype: torch.dtype, gpu: Gpu, *, decode: bool | None, fp8_kv: bool
-) -> Tiles:
+def choose_tiles(padded_head_size: int, dtype: torch.dtype, gpu: Gpu, *, fp8_kv: bool) -> Tiles:
     """Sized to fit registers and, except on Hopper, the 99 KiB of shared memory of the smaller GPUs.
 
-    `decode` is None for the build that takes both kinds of sequence. Widening fp8 takes more registers.
+    Prefill and decode share these. 64 rows are the fewest for Hopper's `wgmma`, and few enough that a
+    decode's arithmetic, most of it on unused rows, takes less time than its loads.
     """
     if dtype == torch.float32:
-        return Tiles(rows=_SMALLEST_TILE, keys=_SMALLEST_TILE, warps=4, stages=1)
-    if decode and padded_head_size > 128:
-        return Tiles(rows=_SMALLEST_TILE, keys=32, warps=4, stages=3)
-    if decode:  # with few enough registers for a processor to hold `_PROGRAMS_PER_PROCESSOR` at once
-        return Tiles(rows=_SMALLEST_TILE, keys=32, warps=4, stages=5, registers=168 if fp8_kv else 128)
+        return Tiles(rows=_SMALLEST_TILE, keys=_SMALLEST_TILE, warps=4, stages=1, programs=2)
+    if gpu.is_hopper:
+        if padded_head_size > 128:
+            return Tiles(rows=64, keys=32, warps=8, stages=5, programs=1)
+        return Tiles(rows=64, keys=64, warps=4, stages=5, programs=2)
     if padded_head_size > 128:
-        return Tiles(rows=64, keys=32, warps=8, stages=5 if gpu.is_hopper else 3)
-    if decode is None:
-        return Tiles(rows=64, keys=64 if gpu.is_hopper else 32, warps=4, stages=5)
-    roomy = gpu.is_hopper or (padded_head_size <= 64 and not fp8_kv)
-    return Tiles(rows=128, keys=64 if roomy else 32, warps=8, stages=5)
+        return Tiles(rows=32, keys=32, warps=4, stages=3, programs=2)
+    if padded_head_size < 128:
+        return Tiles(rows=64, keys=32, warps=4, stages=5, programs=2)
+    if fp8_kv:
+        return Tiles(rows=32, keys=32, warps=4, stages=5, programs=2)
+    return Tiles(rows=64, keys=32, warps=4, stages=5, programs=2, sum_by_product=True)
 
 
-def count_splits(programs: int, processors: int) -> int:
-    """Into how many parts to cut each context, so that a small decode batch still fills the GPU."""
-    return max(1, min(_PROGRAMS_PER_PROCESSOR * processors // programs, _MOST_SPLITS))
+def choose_splits(window: int) -> Splits:
+    """Splits do not grow under a short window, which would soon lie within a single one."""
+    return SPLITS._replace(growth=0) if 0 < window <= _LONGEST_EVENLY_SPLIT_WINDOW else SPLITS
+
+
+@functools.lru_cache(maxsize=256)
+def most_splits(splits: Splits, context_length: int, window: int) -> int:
+    """How many splits a spread sequence can see. Its new tokens are fewer than its window."""
+    count, covered = 1, splits.keys
+    while covered < min(context_length, 2 * window + splits.keys if window else context_length):
+        covered += splits.keys + count * splits.growth
+        count += 1
+    return count
 
 
 def paged_attention(
@@ -73,72 +93,88 @@ def paged_attention(
     causal: bool,
     softcap: float,
     gpu: Gpu,
-    invariant: bool,
 ) -> Tensor:
     tokens, heads, head_size = queries.shape
     output = queries.new_empty(tokens, heads * head_size)
     if tokens == 0:
         return output
-    queries = queries.contiguous()
     _, _, kv_heads, block_size, _ = layer_kv.shape
     sequences, group_size = batch.context_lengths.shape[0], heads // kv_heads
     padded_head_size = max(triton.next_power_of_2(head_size), _SMALLEST_TILE)
-    query_starts, fp8_kv = batch.query_starts.contiguous(), layer_kv.dtype == fp8.DTYPE
+    query_starts, context_lengths = batch.query_starts.contiguous(), batch.context_lengths.contiguous()
+    fp8_kv = layer_kv.dtype == fp8.DTYPE
+    tiles, splits = choose_tiles(padded_head_size, queries.dtype, gpu, fp8_kv=fp8_kv), choose_splits(window)
 
-    def launch(tiles: Tiles, row_tiles: int, splits: int, *, decode: bool | None) -> None:
-        partial_outputs = partial_log_sums = None
-        if splits > 1:
-            partial_outputs = queries.new_empty(sequences, heads, splits, head_size, dtype=torch.float32)
-            partial_log_sums = queries.new_empty(sequences, heads, splits, dtype=torch.float32)
-        attention_kernel[(row_tiles * kv_heads, splits)](
-            queries,
-            fp8.as_argument(layer_kv),
-            output,
-            partial_outputs,
-            partial_log_sums,
-            query_starts,
-            batch.context_lengths.contiguous(),
-            batch.rows.contiguous(),
-            batch.block_table,
-            batch.block_table.stride(0),
-            layer_kv.stride(0),
-            sequences,
-            scale * math.log2(math.e),
-            KV_HEADS=kv_heads,
-            GROUP_SIZE=group_size,
-            HEAD_SIZE=head_size,
-            PADDED_HEAD_SIZE=padded_head_size,
-            BLOCK_SIZE=block_size,
-            WINDOW=window or None,
-            CAUSAL=causal,
-            LOG2_CAP=softcap * math.log2(math.e) or None,
-            DECODE=decode,
-            ROW_TILE=tiles.rows,
-            KEY_TILE=tiles.keys,
-            num_warps=tiles.warps,
-            num_stages=tiles.stages,
-            maxnreg=tiles.registers,
-            enable_fp_fusion=not invariant,
-        )
-        if splits > 1:
-            merge_splits_kernel[(sequences, heads)](
-                partial_outputs,
-                partial_log_sums,
-                output,
-                query_starts,
-                splits,
-                HEAD_SIZE=head_size,
-                PADDED_HEAD_SIZE=padded_head_size,
-                MOST_SPLITS=_MOST_SPLITS,
-                enable_fp_fusion=True,
-            )
-
-    if not invariant:
-        tiles = choose_tiles(padded_head_size, queries.dtype, gpu, decode=True, fp8_kv=fp8_kv)
-        row_tiles = sequences * triton.cdiv(group_size, tiles.rows)
-        launch(tiles, row_tiles, count_splits(row_tiles * kv_heads, gpu.processors), decode=True)
-    if invariant or batch.max_query_length > 1:
-        decode = None if invariant else False
-        tiles = choose_tiles(padded_head_size, queries.dtype, gpu, decode=decode, fp8_kv=fp8_kv)
-        launch(tiles, tokens * group_size // tiles.rows + sequences, 1, decode=decode)
+    # No more than `shares` decodes can each be longer than a share, so scratch does not grow with the batch.
+    shares = math.ceil(_SHARES_PER_PROCESSOR * gpu.processors / kv_heads)
+    splits_each = most_splits(splits, batch.max_context_length, window)
+    most_slots = min(shares * splits_each, _MOST_SCRATCH_BYTES // (heads * head_size * 4))
+    slots = min(tokens * splits_each, most_slots)
+    partial_values = queries.new_empty(slots, heads, head_size, dtype=torch.float32)
+    partial_sums = queries.new_empty(slots, heads, 2, dtype=torch.float32)
+    plan = queries.new_empty(plan_length(sequences), dtype=torch.int32)
+    planned = {
+        "KV_HEADS": kv_heads,
+        "GROUP_SIZE": group_size,
+        "WINDOW": window or None,
+        "ROW_TILE": tiles.rows,
+        "SPLIT_KEYS": splits.keys,
+        "SPLIT_GROWTH": splits.growth,
+    }
+    plan_attention_kernel[(1,)](
+        plan,
+        query_starts,
+        context_lengths,
+        sequences,
+        shares,
+        most_slots / shares,
+        slots,
+        **planned,
+        enable_fp_fusion=False,
+    )
+    most_tasks = (tokens * group_size // tiles.rows + sequences) * splits_each * kv_heads
+    attention_kernel[(min(most_tasks, tiles.programs * gpu.processors),)](
+        queries.contiguous(),
+        fp8.as_argument(layer_kv),
+        output,
+        partial_values,
+        partial_sums,
+        plan,
+        query_starts,
+        context_lengths,
+        batch.rows.contiguous(),
+        batch.block_table,
+        batch.block_table.stride(0),
+        layer_kv.stride(0),
+        sequences,
+        scale * math.log2(math.e),
+        HEAD_SIZE=head_size,
+        PADDED_HEAD_SIZE=padded_head_size,
+        BLOCK_SIZE=block_size,
+        CAUSAL=causal,
+        LOG2_CAP=softcap * math.log2(math.e) or None,
+        KEY_TILE=tiles.keys,
+        SUM_BY_PRODUCT=tiles.sum_by_product,
+        **planned,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        maxnreg=255,  # Given no limit, ptxas picks its own and spills to meet it.
+        enable_fp_fusion=False,
+    )
+    head_tile = _MERGED_PER_PROGRAM // padded_head_size
+    merge_splits_kernel[(min(tokens, shares), math.ceil(heads / head_tile))](
+        output,
+        partial_values,
+        partial_sums,
+        plan,
+        query_starts,
+        sequences,
+        HEADS=heads,
+        HEAD_SIZE=head_size,
+        PADDED_HEAD_SIZE=padded_head_size,
+        HEAD_TILE=head_tile,
+        FP8=fp8_kv,
+        maxnreg=128,
+        enable_fp_fusion=False,
+    )
     return output

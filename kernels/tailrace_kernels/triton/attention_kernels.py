@@ -1,18 +1,43 @@
 """Attention over a paged cache, by online softmax in base 2.
 
 For one sequence and one KV head, the queries form a matrix whose row `r` is token `r // GROUP_SIZE` and
-query head `r % GROUP_SIZE` of the group. A program takes `ROW_TILE` of those rows, so a group of any size
-shares its loads of keys and values. Key tiles start at multiples of `KEY_TILE` in absolute position.
+query head `r % GROUP_SIZE` of the group. A task takes `ROW_TILE` of those rows, so a group of any size
+shares its loads of keys and values.
+
+A token's bits do not depend on the batch, for these reasons:
+
+- Key tiles and splits start at absolute positions, and the softmax starts afresh in each split.
+- One loop of one build computes every split, for prefill and decode alike. A tile or a split that a row
+  cannot see multiplies that row's sums by one and adds zero.
+- `_fold` joins the splits in order of position, in either kernel. It has no reduction and is built without
+  fusion, so no layout can change what it rounds.
 """
 
 import triton
 import triton.language as tl
 
 from tailrace_kernels.triton.activation import tanh
+from tailrace_kernels.triton.attention_plan import (
+    MERGES,
+    SLOTS,
+    TASKS,
+    first_key,
+    owner_of,
+    share_of,
+    split_of,
+    split_start,
+)
 from tailrace_kernels.triton.fp8 import SHRINKAGE, decode
 
 # A finite start for a running maximum: a row that sees no key then gets weights of 0, not exp(-inf + inf).
 _LOWEST_SCORE = tl.constexpr(-1e30)
+_SPLITS_AT_ONCE = tl.constexpr(8)  # The merge unrolls this many, so that their loads wait together.
+
+Softmax = tuple[tl.tensor, tl.tensor, tl.tensor]
+"""For each row: the largest score, the sum of weights relative to that, and the sum of weighted values.
+
+Annotations quote this name, because Triton refuses a function that refers to an alias.
+"""
 
 
 @triton.jit(
@@ -24,8 +49,9 @@ def attention_kernel(
     queries: tl.tensor,  # [tokens, heads, HEAD_SIZE]
     layer_kv: tl.tensor,  # [blocks, 2, KV_HEADS, BLOCK_SIZE, HEAD_SIZE]
     output: tl.tensor,  # as `queries`
-    partial_outputs: tl.tensor | None,  # float32 [sequences, heads, splits, HEAD_SIZE], in place of `output`
-    partial_log_sums: tl.tensor | None,  # float32 [sequences, heads, splits]
+    partial_values: tl.tensor,  # float32 [slots, heads, HEAD_SIZE]; a token's splits have neighbouring slots
+    partial_sums: tl.tensor,  # float32 [slots, heads, 2]: the largest score and the sum of weights
+    plan: tl.tensor,
     query_starts: tl.tensor,
     context_lengths: tl.tensor,
     table_rows: tl.tensor,
@@ -42,151 +68,201 @@ def attention_kernel(
     WINDOW: tl.constexpr,
     CAUSAL: tl.constexpr,
     LOG2_CAP: tl.constexpr,
-    DECODE: tl.constexpr,  # which sequences to take: those with one new token, the others, or with None all
     ROW_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
+    SUM_BY_PRODUCT: tl.constexpr,
+    SPLIT_KEYS: tl.constexpr,
+    SPLIT_GROWTH: tl.constexpr,
 ) -> None:
-    """The grid is (row tiles * KV heads, splits)."""
+    """Each program takes tasks until none is left. The last go first, since they have the most keys."""
     HEADS: tl.constexpr = KV_HEADS * GROUP_SIZE
-    # Backwards, because a prompt's last rows have the most keys and should start first.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    kv_head = program % KV_HEADS
-    if DECODE:
-        TILES_EACH: tl.constexpr = (GROUP_SIZE + ROW_TILE - 1) // ROW_TILE
-        sequence = program // KV_HEADS // TILES_EACH
-        first_row = program // KV_HEADS % TILES_EACH * ROW_TILE
-    else:
-        sequence, first_row = _locate_tile(program // KV_HEADS, query_starts, sequences, GROUP_SIZE, ROW_TILE)
-    query_start = tl.load(query_starts + sequence)
-    query_length = tl.load(query_starts + sequence + 1) - query_start
-    row_count = query_length * GROUP_SIZE
-    idle = first_row >= row_count
-    if DECODE is not None:
-        idle |= (query_length == 1) != DECODE
-    if idle:
-        return
-
-    rows = first_row + tl.arange(0, ROW_TILE)
-    heads = kv_head * GROUP_SIZE + rows % GROUP_SIZE
-    columns = tl.arange(0, PADDED_HEAD_SIZE)[None, :]
-    in_queries = (rows < row_count)[:, None] & (columns < HEAD_SIZE)
-    row_offsets = ((query_start + rows // GROUP_SIZE).to(tl.int64) * HEADS + heads) * HEAD_SIZE
-    query = tl.load(queries + row_offsets[:, None] + columns, mask=in_queries, other=0.0)
-
-    # Some row of this tile sees each key in `key_start:key_end`. Any other slot may hold NaN.
-    context_length = tl.load(context_lengths + sequence)
-    cached_length = context_length - query_length
-    query_positions = (cached_length + rows // GROUP_SIZE)[:, None]
-    key_end = context_length
-    if CAUSAL:
-        key_end = tl.minimum(cached_length + (first_row + ROW_TILE - 1) // GROUP_SIZE + 1, context_length)
-    key_start = 0
-    if WINDOW is not None:
-        key_start = tl.maximum(cached_length + first_row // GROUP_SIZE + 1 - WINDOW, 0)
-    first_tile = key_start // KEY_TILE
-    end_tile = tl.cdiv(key_end, KEY_TILE)
-    if partial_outputs is not None:
-        tiles_per_split = tl.cdiv(end_tile - first_tile, tl.num_programs(1))
-        first_tile += tl.program_id(1) * tiles_per_split
-        end_tile = tl.minimum(first_tile + tiles_per_split, end_tile)
-
-    table_row = block_table + tl.load(table_rows + sequence).to(tl.int64) * table_stride
-    head_keys = layer_kv + kv_head * (BLOCK_SIZE * HEAD_SIZE)
-    head_values = head_keys + KV_HEADS * BLOCK_SIZE * HEAD_SIZE
-    if layer_kv.dtype.element_ty == tl.int8:
+    FP8: tl.constexpr = layer_kv.dtype.element_ty == tl.int8
+    if FP8:
         log2_scale *= SHRINKAGE
-    largest = tl.full([ROW_TILE], _LOWEST_SCORE, tl.float32)
-    weight_sum = tl.zeros([ROW_TILE], tl.float32)
-    weighted = tl.zeros([ROW_TILE, PADDED_HEAD_SIZE], tl.float32)
-    for tile in range(first_tile, end_tile):
-        positions = tile * KEY_TILE + tl.arange(0, KEY_TILE)
-        needed = positions < key_end
-        visible = positions[None, :] <= query_positions if CAUSAL else needed[None, :]
-        if WINDOW is not None:
-            needed &= positions >= key_start
-            visible &= positions[None, :] > query_positions - WINDOW
-        blocks = tl.load(table_row + positions // BLOCK_SIZE, mask=needed, other=0).to(tl.int64)
-        offsets = (blocks * block_stride + positions % BLOCK_SIZE * HEAD_SIZE)[:, None] + columns
-        in_cache = needed[:, None] & (columns < HEAD_SIZE)
-        keys = decode(tl.load(head_keys + offsets, mask=in_cache, other=0), query.dtype)
-        values = decode(tl.load(head_values + offsets, mask=in_cache, other=0), query.dtype)
-
-        # "ieee" keeps float32 from being cut to TF32, and leaves 16-bit types on tensor cores.
-        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * log2_scale
-        if LOG2_CAP is not None:
-            scores = LOG2_CAP * tanh(scores / LOG2_CAP)
-        scores = tl.where(visible, scores, float("-inf"))
-        new_largest = tl.maximum(largest, tl.max(scores, axis=1))
-        weights = tl.exp2(scores - new_largest[:, None])
-        shrink = tl.exp2(largest - new_largest)
-        weight_sum = weight_sum * shrink + tl.sum(weights, axis=1)
-        weighted = tl.dot(
-            weights.to(values.dtype), values, weighted * shrink[:, None], input_precision="ieee"
+    tl.static_assert(
+        KEY_TILE % BLOCK_SIZE == 0 and SPLIT_KEYS % KEY_TILE == 0 and SPLIT_GROWTH % KEY_TILE == 0
+    )
+    steps, columns = tl.arange(0, KEY_TILE), tl.arange(0, PADDED_HEAD_SIZE)[None, :]
+    task = tl.atomic_add(plan, -1, sem="relaxed") - 1
+    while task >= 0:
+        kv_head, index = task % KV_HEADS, task // KV_HEADS
+        sequence = owner_of(plan, sequences, index, TASKS)
+        query_start, query_length, first_row, part, parts = _locate(
+            plan, query_starts, sequences, sequence, index, GROUP_SIZE, ROW_TILE
         )
-        largest = new_largest
+        context_length = tl.load(context_lengths + sequence)
+        cached_length = context_length - query_length
+        table_row = tl.load(table_rows + sequence) * table_stride
+        tokens, heads = _rows(first_row, kv_head, GROUP_SIZE, ROW_TILE)
+        places = ((query_start + tokens).to(tl.int64) * HEADS + heads) * HEAD_SIZE + columns
+        query = tl.load(queries + places, mask=(tokens < query_length) & (columns < HEAD_SIZE), other=0.0)
 
-    weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)  # an empty split, or a padding sequence
-    attended = weighted / weight_sum[:, None]
-    if layer_kv.dtype.element_ty == tl.int8:
-        attended *= SHRINKAGE
-    if partial_outputs is not None:
-        parts = (sequence * HEADS + heads) * tl.num_programs(1) + tl.program_id(1)
-        tl.store(partial_outputs + parts[:, None] * HEAD_SIZE + columns, attended, mask=in_queries)
-        tl.store(partial_log_sums + parts, largest + tl.log2(weight_sum), mask=rows < row_count)
-    else:
-        tl.store(output + row_offsets[:, None] + columns, attended, mask=in_queries)
+        # Some row sees each key in `key_start:key_end`, and any other slot may hold NaN.
+        first_position = cached_length + first_row // GROUP_SIZE
+        last_position = tl.minimum(
+            cached_length + (first_row + ROW_TILE - 1) // GROUP_SIZE, context_length - 1
+        )
+        key_start = first_key(first_position, WINDOW)
+        key_end = last_position + 1 if CAUSAL else context_length
+        split = split_of(key_start, SPLIT_KEYS, SPLIT_GROWTH)
+        if parts > 1:
+            split = split_of(first_key(cached_length, WINDOW), SPLIT_KEYS, SPLIT_GROWTH) + part
+            key_start = tl.maximum(key_start, split_start(split, SPLIT_KEYS, SPLIT_GROWTH))
+            key_end = tl.minimum(key_end, split_start(split + 1, SPLIT_KEYS, SPLIT_GROWTH))
+
+        merged = _no_keys(ROW_TILE, PADDED_HEAD_SIZE)
+        largest, weight_sum, weighted = _no_keys(ROW_TILE, PADDED_HEAD_SIZE)
+        for tile in range(key_start // KEY_TILE, tl.cdiv(key_end, KEY_TILE)):
+            start = tile * KEY_TILE
+            # A place outside the range reads the nearest key inside it, so these loads need no mask.
+            positions = tl.minimum(start + steps, key_end - 1).to(tl.uint32)
+            if WINDOW is not None:
+                positions = tl.maximum(positions, key_start.to(tl.uint32))
+            blocks = tl.load(block_table + (table_row + positions // BLOCK_SIZE)).to(tl.int64)
+            in_block = (kv_head * BLOCK_SIZE + positions % BLOCK_SIZE) * HEAD_SIZE
+            cached = (layer_kv + blocks * block_stride + in_block)[:, None] + columns
+            keys = decode(tl.load(cached, mask=columns < HEAD_SIZE, other=0), query.dtype)
+            cached += KV_HEADS * BLOCK_SIZE * HEAD_SIZE
+            values = decode(tl.load(cached, mask=columns < HEAD_SIZE, other=0), query.dtype)
+
+            opens_split = start == split_start(split + 1, SPLIT_KEYS, SPLIT_GROWTH)
+            if opens_split:
+                merged = _fold(merged, (largest, weight_sum, weighted))
+                largest = tl.full([ROW_TILE], _LOWEST_SCORE, tl.float32)
+                split += 1
+
+            # "ieee" keeps float32 from being cut to TF32, and leaves 16-bit types on tensor cores.
+            scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * log2_scale
+            if LOG2_CAP is not None:
+                scores = LOG2_CAP * tanh(scores / LOG2_CAP)
+            masked, on_edge = scores, start + KEY_TILE > (first_position + 1 if CAUSAL else key_end)
+            if WINDOW is not None:
+                on_edge |= start <= first_position + (ROW_TILE + GROUP_SIZE - 2) // GROUP_SIZE - WINDOW
+            if on_edge:
+                last_step = (cached_length + tokens if CAUSAL else key_end - 1) - start
+                if WINDOW is None:
+                    visible = steps[None, :] <= last_step
+                else:  # A later key is at a negative distance, which is huge without its sign.
+                    visible = (last_step - steps[None, :]).to(tl.uint32) < WINDOW
+                masked = tl.where(visible, scores, float("-inf"))
+            # Triton gives each warp whole rows only if one product feeds the other outside any branch.
+            scores = tl.where(on_edge, masked, scores)
+            new_largest = tl.maximum(largest, tl.max(scores, axis=1))
+            weights = tl.exp2(scores - new_largest[:, None])
+            shrink = tl.where(opens_split, 0.0, tl.exp2(largest - new_largest))
+            rounded = weights.to(values.dtype)
+            weighted = tl.dot(rounded, values, weighted * shrink[:, None], input_precision="ieee")
+            if SUM_BY_PRODUCT:
+                tile_sum = tl.max(tl.dot(rounded, tl.full([KEY_TILE, 16], 1, values.dtype)), axis=1)
+            else:
+                tile_sum = tl.sum(weights, axis=1)
+            weight_sum = tl.fma(weight_sum, shrink, tile_sum)
+            largest = new_largest
+
+        # The loop has no registers to spare, so what it does not need is read again.
+        task = tl.atomic_add(plan, -1, sem="relaxed") - 1
+        query_start, query_length, first_row, part, parts = _locate(
+            plan, query_starts, sequences, sequence, index, GROUP_SIZE, ROW_TILE
+        )
+        tokens, heads = _rows(first_row, kv_head, GROUP_SIZE, ROW_TILE)
+        in_rows = tokens < query_length
+        if parts > 1:
+            first_slot, _ = share_of(plan, sequences, sequence, SLOTS)
+            slots = (first_slot + tokens * parts + part) * HEADS + heads
+            tl.store(
+                partial_values + slots * HEAD_SIZE + columns, weighted, mask=in_rows & (columns < HEAD_SIZE)
+            )
+            tl.store(partial_sums + slots * 2, largest[:, None], mask=in_rows)
+            tl.store(partial_sums + slots * 2 + 1, weight_sum[:, None], mask=in_rows)
+        else:
+            attended = _normalize(_fold(merged, (largest, weight_sum, weighted)), FP8)
+            places = ((query_start + tokens).to(tl.int64) * HEADS + heads) * HEAD_SIZE + columns
+            tl.store(output + places, attended, mask=in_rows & (columns < HEAD_SIZE))
+
+
+@triton.jit(do_not_specialize=["sequences"], do_not_specialize_on_alignment=["query_starts"])
+def merge_splits_kernel(
+    output: tl.tensor,
+    partial_values: tl.tensor,
+    partial_sums: tl.tensor,
+    plan: tl.tensor,
+    query_starts: tl.tensor,
+    sequences: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_HEAD_SIZE: tl.constexpr,
+    HEAD_TILE: tl.constexpr,
+    FP8: tl.constexpr,
+) -> None:
+    """Finishes the tokens whose splits were spread. The grid is (any number, head tiles)."""
+    heads = tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE)
+    columns = tl.arange(0, PADDED_HEAD_SIZE)[None, :]
+    in_heads = (heads < HEADS)[:, None] & (columns < HEAD_SIZE)
+    total = tl.load(plan + (MERGES + 1) * sequences)
+    for merge in range(tl.program_id(0), total, tl.num_programs(0)):
+        sequence = owner_of(plan, sequences, merge, MERGES)
+        first_merge, tokens = share_of(plan, sequences, sequence, MERGES)
+        first_slot, slot_count = share_of(plan, sequences, sequence, SLOTS)
+        token, splits = merge - first_merge, slot_count // tokens
+        merged = _no_keys(HEAD_TILE, PADDED_HEAD_SIZE)
+        for start in range(0, splits, _SPLITS_AT_ONCE):
+            for step in tl.static_range(_SPLITS_AT_ONCE):
+                in_scratch = (first_slot + token * splits + start + step) * HEADS + heads
+                exists = start + step < tl.where(heads < HEADS, splits, 0)
+                largest = tl.load(partial_sums + in_scratch * 2, mask=exists, other=_LOWEST_SCORE)
+                weight_sum = tl.load(partial_sums + in_scratch * 2 + 1, mask=exists, other=0.0)
+                values = partial_values + in_scratch[:, None] * HEAD_SIZE + columns
+                weighted = tl.load(values, mask=exists[:, None] & in_heads, other=0.0)
+                merged = _fold(merged, (largest, weight_sum, weighted))
+        row = (tl.load(query_starts + sequence) + token).to(tl.int64) * HEADS + heads
+        tl.store(output + row[:, None] * HEAD_SIZE + columns, _normalize(merged, FP8), mask=in_heads)
 
 
 @triton.jit
-def _locate_tile(
-    tile: tl.tensor,
+def _locate(
+    plan: tl.tensor,
     query_starts: tl.tensor,
     sequences: tl.tensor,
+    sequence: tl.tensor,
+    index: tl.tensor,
     GROUP_SIZE: tl.constexpr,
     ROW_TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The start and length of a task's sequence, its first row, and which of how many parts it is."""
+    first_task, task_count = share_of(plan, sequences, sequence, TASKS)
+    query_start = tl.load(query_starts + sequence)
+    query_length = tl.load(query_starts + sequence + 1) - query_start
+    row_tiles = tl.cdiv(query_length * GROUP_SIZE, ROW_TILE)
+    row_tile, part = (index - first_task) % row_tiles, (index - first_task) // row_tiles
+    return query_start, query_length, row_tile * ROW_TILE, part, task_count // row_tiles
+
+
+@triton.jit
+def _rows(
+    first_row: tl.tensor, kv_head: tl.tensor, GROUP_SIZE: tl.constexpr, ROW_TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The sequence that owns a row tile, and the tile's first row in it.
-
-    Sequence `s` owns the tiles from `query_starts[s] * GROUP_SIZE // ROW_TILE + s`. That is enough for its
-    rows, with at most one to spare, and needs no table beyond `query_starts`.
-    """
-    low = tl.zeros_like(sequences)
-    high = sequences
-    while high - low > 1:
-        middle = (low + high) // 2
-        reached = tl.load(query_starts + middle) * GROUP_SIZE // ROW_TILE + middle <= tile
-        low = tl.where(reached, middle, low)
-        high = tl.where(reached, high, middle)
-    first_tile = tl.load(query_starts + low) * GROUP_SIZE // ROW_TILE + low
-    return low, (tile - first_tile) * ROW_TILE
+    """The token within its sequence and the query head of each row of a tile, as columns."""
+    rows = first_row + tl.arange(0, ROW_TILE)[:, None]
+    return rows // GROUP_SIZE, kv_head * GROUP_SIZE + rows % GROUP_SIZE
 
 
-@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["query_starts"])
-def merge_splits_kernel(
-    partial_outputs: tl.tensor,
-    partial_log_sums: tl.tensor,
-    output: tl.tensor,
-    query_starts: tl.tensor,
-    splits: tl.tensor,
-    HEAD_SIZE: tl.constexpr,
-    PADDED_HEAD_SIZE: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
-) -> None:
-    """Average a decode's splits by their shares of the softmax. The grid is (sequences, heads)."""
-    sequence = tl.program_id(0)
-    token = tl.load(query_starts + sequence)
-    if tl.load(query_starts + sequence + 1) - token != 1:
-        return
-    parts = (sequence * tl.num_programs(1) + tl.program_id(1)) * splits + tl.arange(0, MOST_SPLITS)
-    is_split = tl.arange(0, MOST_SPLITS) < splits
-    log_sums = tl.load(partial_log_sums + parts, mask=is_split, other=float("-inf"))
-    shares = tl.exp2(log_sums - tl.max(log_sums, axis=0))
+@triton.jit
+def _no_keys(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> "Softmax":
+    largest = tl.full([ROWS], _LOWEST_SCORE, tl.float32)
+    return largest, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
 
-    columns = tl.arange(0, PADDED_HEAD_SIZE)
-    in_parts = is_split[:, None] & (columns < HEAD_SIZE)[None, :]
-    partial = tl.load(
-        partial_outputs + parts[:, None] * HEAD_SIZE + columns[None, :], mask=in_parts, other=0.0
-    )
-    merged = tl.sum(partial * shares[:, None], axis=0) / tl.sum(shares, axis=0)
-    head = token.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
-    tl.store(output + head * HEAD_SIZE + columns, merged, mask=columns < HEAD_SIZE)
+
+@triton.jit
+def _fold(earlier: "Softmax", later: "Softmax") -> "Softmax":
+    largest = tl.maximum(earlier[0], later[0])
+    of_earlier, of_later = tl.exp2(earlier[0] - largest), tl.exp2(later[0] - largest)
+    weight_sum = earlier[1] * of_earlier + later[1] * of_later
+    return largest, weight_sum, tl.fma(later[2], of_later[:, None], earlier[2] * of_earlier[:, None])
+
+
+@triton.jit
+def _normalize(softmax: "Softmax", FP8: tl.constexpr) -> tl.tensor:
+    _, weight_sum, weighted = softmax
+    weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)  # A padding token has no keys.
+    # Only the correctly rounded division is sure to give the same bits in two builds.
+    return weighted * tl.div_rn(SHRINKAGE if FP8 else 1.0, weight_sum)[:, None]

@@ -21,13 +21,14 @@ from tailrace_kernels.logit_options import LogitOptions
 from tailrace_kernels.lora import Lora, LoraLimits
 from tailrace_kernels.triton import activation, attention, fp8, logprobs, matmul, rotary, sampling, scaled
 from tailrace_kernels.triton.blocks import gather_blocks, scatter_blocks
+from tailrace_kernels.triton.gpu import Gpu
 from tailrace_kernels.triton.logit_options import process_logits
 from tailrace_kernels.triton.lora import TritonLora
 from tailrace_kernels.triton.norm import normalize
 
 _OLDEST_CAPABILITY = (8, 0)
 _OLDEST_WITH_FP8 = (8, 9)
-_INTERPRETED_GPU = attention.Gpu(processors=4, is_hopper=True, multiplies_fp8=True)
+_INTERPRETED_GPU = Gpu(processors=4, is_hopper=True, multiplies_fp8=True)
 
 
 class TritonKernels(Kernels):
@@ -44,11 +45,12 @@ class TritonKernels(Kernels):
         self.device = device
         self.dtype = dtype
         self._deterministic = deterministic
+        self._matmul = matmul.Matmul()
         self._kv_dtype = fp8.DTYPE if fp8_kv else dtype
         self.gpu = _INTERPRETED_GPU
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
-            self.gpu = attention.Gpu(
+            self.gpu = Gpu(
                 properties.multi_processor_count,
                 is_hopper=properties.major == 9,
                 multiplies_fp8=(properties.major, properties.minor) >= _OLDEST_WITH_FP8,
@@ -68,18 +70,24 @@ class TritonKernels(Kernels):
 
     def linear(self, x: Tensor, weight: Tensor | scaled.Pieces, bias: Tensor | None = None) -> Tensor:
         if isinstance(weight, tuple):
-            return scaled.linear(x, weight, bias, self.dtype, self.gpu, self.linear)
+            return scaled.linear(x, weight, bias, self.dtype, self.gpu, self._matmul, self.linear)
         if self._deterministic:
-            return matmul.linear(x, weight, bias, self.dtype, self.gpu)
+            return self._matmul(x, weight, bias, self.dtype, self.gpu)
         return functional.linear(x, weight, bias)
 
     def logits(self, x: Tensor, weight: Tensor | scaled.Pieces) -> Tensor:
         if isinstance(weight, tuple):
             return scaled.linear(
-                x, weight, None, torch.float32, self.gpu, lambda x, plain, _: self.logits(x, plain)
+                x,
+                weight,
+                None,
+                torch.float32,
+                self.gpu,
+                self._matmul,
+                lambda x, plain, _: self.logits(x, plain),
             )
         if self._deterministic:
-            return matmul.linear(x, weight, None, torch.float32, self.gpu)
+            return self._matmul(x, weight, None, torch.float32, self.gpu)
         if x.is_cuda and x.dtype != torch.float32:
             return torch.mm(x, weight.T, out_dtype=torch.float32)  # torch has this form for CUDA only
         return functional.linear(x.float(), weight.float())
@@ -147,9 +155,7 @@ class TritonKernels(Kernels):
         causal: bool = True,
         softcap: float = 0.0,
     ) -> Tensor:
-        return attention.paged_attention(
-            queries, layer_kv, batch, scale, window, causal, softcap, self.gpu, self._deterministic
-        )
+        return attention.paged_attention(queries, layer_kv, batch, scale, window, causal, softcap, self.gpu)
 
     def process_logits(self, logits: Tensor, options: LogitOptions) -> None:
         process_logits(logits, options)

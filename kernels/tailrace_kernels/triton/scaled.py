@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tailrace_kernels.interface import Fp8Matrix
 from tailrace_kernels.triton import fp8, matmul
-from tailrace_kernels.triton.attention import Gpu
+from tailrace_kernels.triton.gpu import Gpu
 
 _LARGEST = tl.constexpr(448.0)
 _SMALLEST_SCALE = tl.constexpr(1e-30)  # for a row of zeros
@@ -62,6 +62,7 @@ def linear(
     bias: Tensor | None,
     result_dtype: torch.dtype,
     gpu: Gpu,
+    product: matmul.Matmul,
     ordinary: Callable[[Tensor, Tensor, Tensor | None], Tensor],
 ) -> Tensor:
     results, end = [], 0
@@ -71,12 +72,17 @@ def linear(
         if isinstance(piece, Tensor):
             results.append(ordinary(x, piece, own_bias))
         else:
-            results.append(_multiply(x, piece, own_bias, result_dtype, gpu))
+            results.append(_multiply(x, piece, own_bias, result_dtype, gpu, product))
     return torch.cat(results, dim=1) if len(results) > 1 else results[0]
 
 
 def _multiply(
-    x: Tensor, weight: Fp8Matrix, bias: Tensor | None, result_dtype: torch.dtype, gpu: Gpu
+    x: Tensor,
+    weight: Fp8Matrix,
+    bias: Tensor | None,
+    result_dtype: torch.dtype,
+    gpu: Gpu,
+    product: matmul.Matmul,
 ) -> Tensor:
     assert weight.input_group
     (rows, width), group = x.shape, weight.input_group
@@ -97,7 +103,7 @@ def _multiply(
         enable_fp_fusion=True,
     )
     scaling = matmul.Scaling(scales, group, weight.scales, weight.group)
-    return matmul.linear(rounded, weight.values, bias, result_dtype, gpu, scaling)
+    return product(rounded, weight.values, bias, result_dtype, gpu, scaling)
 
 
 @triton.jit
@@ -115,17 +121,18 @@ def _round_inputs_kernel(
     row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUP_TILE + tl.arange(0, GROUP_TILE)
     places = tl.arange(0, SPAN)[None, :]
     offsets = row * WIDTH + groups[:, None] * GROUP + places
-    left = tl.minimum(WIDTH - groups[:, None] * GROUP, GROUP) - places
+    # Triton widens a load only if it can see that the mask changes at multiples of that width.
+    sizes = tl.minimum(WIDTH - groups[:, None] * GROUP, GROUP)
     scale = tl.zeros([GROUP_TILE], tl.float32)
     if fixed_scale is None:
         for start in range(0, GROUP, SPAN):
-            values = tl.load(x + offsets + start, mask=start < left, other=0.0).to(tl.float32)
+            values = tl.load(x + offsets + start, mask=start + places < sizes, other=0.0).to(tl.float32)
             scale = tl.maximum(scale, tl.max(tl.abs(values), axis=1))
         scale = tl.maximum(tl.div_rn(scale, _LARGEST), _SMALLEST_SCALE)
     else:
         scale += fixed_scale
     tl.store(scales + row * GROUPS + groups, scale, mask=groups < GROUPS)
     for start in range(0, GROUP, SPAN):
-        values = tl.load(x + offsets + start, mask=start < left, other=0.0).to(tl.float32)
+        values = tl.load(x + offsets + start, mask=start + places < sizes, other=0.0).to(tl.float32)
         encoded = fp8.encode(tl.div_rn(values, scale[:, None]), tl.int8)
-        tl.store(rounded + offsets + start, encoded, mask=start < left)
+        tl.store(rounded + offsets + start, encoded, mask=start + places < sizes)
