@@ -8,21 +8,31 @@ process of its own, because Triton chooses between interpreter and compiler when
 """
 
 import argparse
+import ast
 import itertools
 import os
 import re
-import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 
 import torch
 
 from tailrace_kernels.interface import Fp8Matrix, HeadNorms, LayerNorm, RaggedBatch
+from tests.kernels import machine_code
 from tests.kernels.triton_options import run_request_options
 
 SHARED_MEMORY_LIMITS = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # sm_86 has less than sm_80's 163 KiB
 TARGETS = 80, 90
+
+# A kernel must load its tiles 16 bytes at a time if the lengths of the rows that it reads are multiples of
+# 16. Those lengths are the hidden size and the vocabulary, except for these kernels.
+ROW_LENGTHS = {
+    "attention": lambda shape: [shape.head_size],
+    "merge_splits": lambda shape: [shape.head_size],
+    "rotate_and_store": lambda shape: [shape.head_size // 2],
+}
+FILES_THAT_LOAD_INDICES = ("attention_plan.py",)  # These read one number for each sequence, at any alignment.
+NARROW_LOADS_ALLOWED = {"penalize_logits", "sample", "logprobs"}
 
 
 @dataclass(frozen=True)
@@ -139,8 +149,12 @@ def run_layer(kernels, shape, sequences, query_length, misalignment=0):
     run_request_options(kernels, shape, sequences, tokens, misalignment)
 
 
+def role_of(kernel):
+    return kernel.__name__.strip("_").removesuffix("_kernel")
+
+
 def compile_layer(capability, dtype, shape, options, only):
-    """The builds that a step needs: for split decode, unsplit decode and prefill."""
+    """The builds that a step of one token asks for, which must serve every other step too."""
     from triton.runtime import JITFunction, driver
 
     from tailrace_kernels.triton import TritonKernels
@@ -149,8 +163,7 @@ def compile_layer(capability, dtype, shape, options, only):
 
     def compile_only(kernel, grid):
         def launch(*arguments, **options):
-            role = kernel.__name__.strip("_").removesuffix("_kernel")
-            role += {True: " decode", False: " prefill", None: ""}[options.get("DECODE")]
+            role = role_of(kernel)
             if re.search(only, role):
                 build = kernel.run(*arguments, grid=grid, warmup=True, **options)
                 builds[build.hash] = (role, build)
@@ -164,35 +177,50 @@ def compile_layer(capability, dtype, shape, options, only):
         processors=132, is_hopper=capability == 90, multiplies_fp8=capability >= 89
     )
     run_layer(kernels, shape, sequences=1, query_length=1)
-    run_layer(kernels, shape, sequences=1024, query_length=2)
     count = len(builds)
-    for sequences, query_length, misalignment in itertools.product([1, 3, 16], [1, 5, 512], [0, 1]):
+    for sequences, query_length, misalignment in itertools.product([1, 3, 16, 23, 1024], [1, 5, 512], [0, 1]):
         run_layer(kernels, shape, sequences, query_length, misalignment)
     assert len(builds) == count, "a batch's size or alignment caused another compilation"
     return builds
 
 
-def registers_and_stack(build):
-    from triton import knobs
+def launched_kernels():
+    """The roles of the package's Triton functions that no other one calls, so that the host must."""
+    from triton.runtime import JITFunction
 
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(build.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    from tests.support.interpreter import backend_modules
+
+    members = [member for module in backend_modules() for member in vars(module).values()]
+    functions = [member for member in members if isinstance(member, JITFunction)]
+    nodes = [node for function in functions for node in ast.walk(function.parse())]
+    used = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
+    return {role_of(function) for function in functions if function.__name__ not in used}
 
 
-def check(capability, dtype, role, build):
+def check(capability, dtype, shape, role, build):
     """Prints one line, and returns whether the build is sound. float32 has only to fit."""
-    registers, spilled = registers_and_stack(build)
+    registers, spilled = machine_code.registers_and_stack(build)
     instruction = next((name for name in ("wgmma", "mma.sync") if name in build.asm["ptx"]), "")
     faults = []
     if build.metadata.shared > SHARED_MEMORY_LIMITS[capability]:
         faults.append("too much shared memory")
     if dtype != torch.float32 and spilled:
         faults.append(f"{spilled} bytes spilled")
-    if dtype != torch.float32 and role.startswith(("attention", "matmul")) and not instruction:
-        faults.append("no tensor-core instruction")
+    if dtype != torch.float32 and role in ("attention", "matmul"):
+        # Two instructions may round differently, so a row's bits would depend on the build that it met.
+        families = {name.split(".")[0] for name in machine_code.tensor_core_instructions(build)}
+        if families != {"wgmma" if capability == 90 else "mma"}:
+            faults.append(f"the tensor-core instructions are {sorted(families)}")
+    lengths = ROW_LENGTHS.get(role, lambda shape: [shape.hidden, shape.vocabulary])(shape)
+    if dtype != torch.float32 and role not in NARROW_LOADS_ALLOWED and not any(n % 16 for n in lengths):
+        # Triton's layout for 8-bit values on their way to `mma.sync` takes only 8 bytes at a time.
+        widens_fp8 = role == "attention" and capability < 90 and "*i8" in build.src.signature.values()
+        narrow = machine_code.narrow_loads(build)
+        faults += [
+            f"{line} loads {width} bytes at a time"
+            for line, width in narrow.items()
+            if not line.startswith(FILES_THAT_LOAD_INDICES) and not (widens_fp8 and width == 8)
+        ]
     verdict = "FAILED: " + ", ".join(faults) if faults else "ok"
     print(f"  {role:18} {registers:3} registers {build.metadata.shared:6} shared {instruction:8} {verdict}")
     return not faults
@@ -216,13 +244,18 @@ def main():
             # float32 has one choice of tiles, which needs the most memory for the widest heads.
             *itertools.product(dtypes[2:], TILE_SHAPES[2:3], TARGETS, MODES),
         ]
-    sound = {}
+    sound, built = {}, set()
     for dtype, shape, capability, options in cases[slice(*arguments.cases)]:
         print(f"sm_{capability} {dtype} {shape} {' '.join(options)}", flush=True)
-        for key, build in compile_layer(capability, dtype, shape, options, arguments.only).items():
+        for key, (role, build) in compile_layer(capability, dtype, shape, options, arguments.only).items():
+            built.add(role)
             if key not in sound:
-                sound[key] = check(capability, dtype, *build)
+                sound[key] = check(capability, dtype, shape, role, build)
     print(f"{sum(sound.values())} of {len(sound)} builds are sound")
+    missed = {role for role in launched_kernels() - built if re.search(arguments.only, role)}
+    if missed and arguments.cases == [None]:
+        print(f"FAILED: no case launches {', '.join(sorted(missed))}; add a call to run_layer")
+        return 1
     return 0 if all(sound.values()) else 1
 
 
