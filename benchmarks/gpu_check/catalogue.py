@@ -17,6 +17,30 @@ _MAIN: dict[str, Check] = {
     "main/throughput/0.6b": ("throughput:beside_transformers", "0.6b"),
     "main/throughput/8b": ("throughput:beside_transformers", "8b"),
 }
+_KERNELS: dict[str, Check] = {
+    "kernels/same-bits/attention": ("kernel_invariance:attention",),
+    "kernels/same-bits/attention-deterministic": ("kernel_invariance:attention", "deterministic"),
+    **{
+        f"kernels/same-bits/{kind}/{matrix}": ("kernel_invariance:product", matrix, kind)
+        for kind in ("deterministic", "fp8")
+        for matrix in ("qkv", "out", "gate-and-up", "down", "uneven")
+    },
+    "kernels/same-bits/deterministic/logits": ("kernel_invariance:product", "logits", "deterministic"),
+    "kernels/attention/bfloat16": ("kernel_checks:attention", "bfloat16"),
+    "kernels/attention/float16": ("kernel_checks:attention", "float16"),
+    "kernels/attention/fp8": ("kernel_checks:attention", "bfloat16", "fp8_kv"),
+    "kernels/products": ("kernel_checks:products",),
+    "kernels/fp8-products": ("kernel_checks:fp8_products",),
+    "kernels/sampling": ("kernel_checks:sampling",),
+    "kernels/sampled-frequencies": ("kernel_checks:sampled_frequencies",),
+    "kernels/logprobs": ("kernel_checks:logprobs",),
+    "kernels/large-cache": ("kernel_checks:large_cache",),
+    "kernels/rotary": ("kernel_checks:rotary",),
+    "kernels/store": ("kernel_checks:head_norms_and_plain_store",),
+    "kernels/norm": ("kernel_checks:norm",),
+    "kernels/activation": ("kernel_checks:activation",),
+    "kernels/blocks": ("kernel_checks:blocks",),
+}
 _SPEED: dict[str, Check] = {
     "speed/deterministic": ("engine_speed:deterministic_cost", "8b"),
     "speed/decode-step/8b": ("engine_speed:decode_step", "8b"),
@@ -62,26 +86,6 @@ _FEATURES: dict[str, Check] = {
     "features/staging": ("engine_checks:staging",),
     "features/collectives": ("rank_checks:collectives",),
 }
-_KERNELS: dict[str, Check] = {
-    "kernels/same-bits/attention": ("kernel_invariance:attention",),
-    "kernels/same-bits/attention-deterministic": ("kernel_invariance:attention", "deterministic"),
-    "kernels/same-bits/products": ("kernel_invariance:products",),
-    "kernels/same-bits/fp8-products": ("kernel_invariance:fp8_products",),
-    "kernels/attention/bfloat16": ("kernel_checks:attention", "bfloat16"),
-    "kernels/attention/float16": ("kernel_checks:attention", "float16"),
-    "kernels/attention/fp8": ("kernel_checks:attention", "bfloat16", "fp8_kv"),
-    "kernels/products": ("kernel_checks:products",),
-    "kernels/fp8-products": ("kernel_checks:fp8_products",),
-    "kernels/sampling": ("kernel_checks:sampling",),
-    "kernels/sampled-frequencies": ("kernel_checks:sampled_frequencies",),
-    "kernels/logprobs": ("kernel_checks:logprobs",),
-    "kernels/large-cache": ("kernel_checks:large_cache",),
-    "kernels/rotary": ("kernel_checks:rotary",),
-    "kernels/store": ("kernel_checks:head_norms_and_plain_store",),
-    "kernels/norm": ("kernel_checks:norm",),
-    "kernels/activation": ("kernel_checks:activation",),
-    "kernels/blocks": ("kernel_checks:blocks",),
-}
 _LARGE: dict[str, Check] = {
     "large/transformers": ("model_checks:decoder", "8b"),
     "large/memory": ("engine_checks:memory", "8b"),
@@ -91,9 +95,9 @@ _LARGE: dict[str, Check] = {
 
 PARTS = {
     "main": Part(_MAIN),
+    "kernels": Part(_KERNELS, parallel=True),  # It compiles, on many cores, what the next part times.
     "speed": Part(_SPEED),
     "models": Part(_MODELS, parallel=True),
     "features": Part(_FEATURES, parallel=True),
-    "kernels": Part(_KERNELS, parallel=True),
     "large": Part(_LARGE),
 }

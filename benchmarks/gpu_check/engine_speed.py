@@ -76,7 +76,7 @@ def _keys_with_tokens(step: StepOutput) -> set[int]:
 def _decoding(
     subject: Subject, lengths: list[int], loras: Sequence[str | None] = (None,), **options: Any
 ) -> list[Request]:
-    options = {"temperature": 1, "max_tokens": subject.bench.size(400, tiny=60)} | options
+    options = {"temperature": 1, "max_tokens": subject.bench.size(2000, tiny=200)} | options
     prompts = subject.prompts(lengths, seed=int(next(_names)))
     return [request(prompt, lora, **options) for prompt, lora in zip(prompts, itertools.cycle(loras))]
 
@@ -115,14 +115,14 @@ def penalties_and_masks(bench: Bench, shape: str) -> Iterator[Figures]:
     """Milliseconds for each of 256 rows to gain a token, when all have the option."""
     subject, rows = Subject(bench, shape), bench.size(256, tiny=3)
     engine = subject.engine(
-        kv_cache_tokens=rows * 256, max_seqs=rows, max_step_tokens=bench.size(8192, tiny=32)
+        kv_cache_tokens=rows * 512, max_seqs=rows, max_step_tokens=bench.size(8192, tiny=32)
     )
     cases: dict[str, dict[str, Any]] = {
         "plain": {},
         "penalties": {"repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.2},
         "logit bias": {"logit_bias": {3: 1.0, 70: -1.0}},
-        # The grammar asks for more text than a row has time to write, so no row ends.
-        "grammar": {"structured_outputs": StructuredOutputs(regex="[a-z0-9 ]{2000,}"), "ignore_eos": False},
+        # The grammar asks for more text than a row can write, and for little work from llguidance.
+        "grammar": {"structured_outputs": StructuredOutputs(regex="[abc]{9000,}"), "ignore_eos": False},
     }
     for name, options in cases.items():
         with Batch(engine, _decoding(subject, [bench.size(64, tiny=2)] * rows, **options)) as batch:

@@ -18,6 +18,8 @@ import psutil
 
 Outcome = dict[str, Any]
 
+_MOST_KEPT_BYTES = 2 << 30  # of the device's memory, by a process that goes on to another check
+
 
 class Isolated:
     """Functions are named as `module:name`, and each is given what `setup` made.
@@ -59,9 +61,9 @@ class Isolated:
         except (EOFError, OSError):
             process.join(5)
             ending = {"error": f"its process ended with status {process.exitcode}"}
-        if ending:  # a CUDA fault spoils the whole process
+        if ending:  # a CUDA fault spoils the whole process, and only its end frees what a library keeps
             self.close()
-        return outcome("failed" if ending else "passed") | ending
+        return outcome("failed" if "error" in ending else "passed") | ending
 
     def kill(self) -> None:
         """End the child and all that it started, since a worker that was left would keep the GPU's memory."""
@@ -98,7 +100,7 @@ def _serve(connection: Connection, setup: str, setup_arguments: list[Any]) -> No
             _send_figures(connection, pkgutil.resolve_name(function)(shared, *arguments))
             release_memory()
             gc.freeze()  # what is left is the libraries, which later collections need not search
-            connection.send({})
+            connection.send({"kept_bytes": kept} if (kept := _device_bytes()) > _MOST_KEPT_BYTES else {})
         except Exception as error:
             connection.send(
                 {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
@@ -108,6 +110,11 @@ def _serve(connection: Connection, setup: str, setup_arguments: list[Any]) -> No
 def _send_figures(connection: Connection, figures: Outcome | Iterator[Outcome]) -> None:
     for part in [figures] if isinstance(figures, dict) else figures:
         connection.send({"figures": json.dumps(part)})  # a figure that is not JSON fails only its own check
+
+
+def _device_bytes() -> int:
+    torch = sys.modules.get("torch")
+    return int(torch.cuda.memory_reserved()) if torch else 0
 
 
 def release_memory() -> None:

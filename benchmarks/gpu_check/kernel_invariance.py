@@ -1,20 +1,24 @@
 """A token's result must have the same bits whatever else a kernel is given with it."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
-from torch import Tensor
 
 from benchmarks.gpu_check.bench import Bench, Figures
 from benchmarks.gpu_check.kernel_checks import attention_error
+from tailrace_kernels.interface import PackedWeight
 from tailrace_kernels.reference import ReferenceKernels
 from tests.support.fp8 import random_fp8_matrix
 from tests.support.ragged import AttentionCase
 
 # The sizes lie on both sides of each power of two, where the choice of tiles may change.
 _ROW_COUNTS = [1, 2, *(2**power + more for power in range(3, 12) for more in (0, 1))]
-_MATRICES = [(6144, 4096), (4096, 14336), (28672, 4096), (1000, 1040)]  # outputs and inputs
+_MATRICES = {  # outputs and inputs, of the 8B model but for the last
+    "qkv": (6144, 4096),
+    "out": (4096, 4096),
+    "gate-and-up": (28672, 4096),
+    "down": (4096, 14336),
+    "logits": (128256, 4096),
+    "uneven": (1000, 1040),
+}
 
 
 def attention(bench: Bench, mode: str = "default") -> Figures:
@@ -52,33 +56,23 @@ def attention(bench: Bench, mode: str = "default") -> Figures:
     return figures
 
 
-def products(bench: Bench) -> Figures:
-    kernels = bench.kernels(deterministic=True)
-    for outputs, inputs in bench.size(_MATRICES, tiny=[(20, 24)]):
-        weight = kernels.pack(bench.random(kernels.dtype, outputs, inputs) * inputs**-0.5)
-        for product in kernels.linear, kernels.logits:
-            what = f"{product.__name__} of {outputs} by {inputs}"
-            _assert_same_rows(bench, partial(product, weight=weight), kernels.dtype, inputs, what)
-    return {}
-
-
-def fp8_products(bench: Bench) -> Figures:
-    """A GPU that multiplies FP8 needs no `--deterministic` for this. Any other widens the weights."""
-    kernels = bench.kernels(deterministic=not bench.kernels().gpu.multiplies_fp8)
-    for outputs, inputs in bench.size(_MATRICES, tiny=[(20, 144)]):
+def product(bench: Bench, matrix: str, kind: str) -> Figures:
+    """The last rows of a batch are multiplied by themselves, so each also has another place in its tile."""
+    outputs, inputs = bench.size(_MATRICES[matrix], tiny=(20, 144))
+    # FP8 products need no `--deterministic`, unless this GPU widens their weights.
+    kernels = bench.kernels(deterministic=kind != "fp8" or not bench.kernels().gpu.multiplies_fp8)
+    weights: dict[str, PackedWeight] = {}
+    if kind == "fp8":
         for group in inputs, 128:
-            weight = kernels.pack_fp8([random_fp8_matrix(outputs, inputs, group)])
-            what = f"{outputs} by {inputs} in groups of {group}"
-            _assert_same_rows(bench, partial(kernels.linear, weight=weight), kernels.dtype, inputs, what)
+            weights[f"groups of {group}"] = kernels.pack_fp8([random_fp8_matrix(outputs, inputs, group)])
+    else:
+        weights["16 bits"] = kernels.pack(bench.random(kernels.dtype, outputs, inputs) * inputs**-0.5)
+    multiply = kernels.logits if matrix == "logits" else kernels.linear
+    x = bench.random(kernels.dtype, bench.size(2100 if matrix == "logits" else 8191, tiny=3), inputs)
+    for name, weight in weights.items():
+        together = multiply(x, weight)
+        assert together.isfinite().all(), f"in {name}, a result is not finite"
+        for rows in bench.size(_ROW_COUNTS, tiny=[1]):
+            alone = multiply(x[-rows:], weight)
+            assert torch.equal(alone, together[-rows:]), f"in {name}, {rows} rows have other bits alone"
     return {}
-
-
-def _assert_same_rows(
-    bench: Bench, product: Callable[[Tensor], Tensor], dtype: torch.dtype, inputs: int, what: str
-) -> None:
-    """The last rows are taken, so that each also has another place in its tile."""
-    x = bench.random(dtype, bench.size(8191, tiny=3), inputs)
-    together = product(x)
-    assert together.isfinite().all(), f"{what}: a result is not finite"
-    for rows in bench.size(_ROW_COUNTS, tiny=[1]):
-        assert torch.equal(product(x[-rows:]), together[-rows:]), f"{what}: {rows} rows have other bits alone"

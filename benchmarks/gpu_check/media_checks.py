@@ -31,8 +31,9 @@ _TEMPLATE = (
 )
 
 
-def _sampling(bench: Bench, seed: int) -> Sampling:
-    return Sampling(temperature=1, seed=seed, max_tokens=bench.size(40, tiny=5), ignore_eos=True, logprobs=2)
+def _sampling(bench: Bench, seed: int, **options: Any) -> Sampling:
+    new_tokens = bench.size(40, tiny=5)
+    return Sampling(temperature=1, seed=seed, max_tokens=new_tokens, ignore_eos=True, logprobs=2, **options)
 
 
 def whisper(bench: Bench) -> Figures:
@@ -89,7 +90,8 @@ def _whisper_folder(bench: Bench) -> Path:
 def smolvlm(bench: Bench) -> Figures:
     """With SmolVLM-256M's widths. The images are cut into different numbers of tiles."""
     folder, generator = _smolvlm_folder(bench), np.random.default_rng(0)
-    requests = []
+    processor, requests = _processor(bench, transformers.AutoTokenizer.from_pretrained(folder)), []
+    banned = {processor.image_token_id: -100.0}  # In an output, transformers would take it for an image.
     for seed, sizes in enumerate([[(300, 400)], [(90, 20), (64, 64)]]):
         parts: list[dict[str, Any]] = [{"type": "text", "text": "what is this"}]
         for size in sizes:
@@ -97,12 +99,14 @@ def smolvlm(bench: Bench) -> Figures:
             patches.resize(size).save(file := io.BytesIO(), "PNG")
             parts.append({"type": "image", "image": file.getvalue()})
         requests.append(
-            Request(messages=[{"role": "user", "content": parts}], sampling=_sampling(bench, seed))
+            Request(
+                messages=[{"role": "user", "content": parts}],
+                sampling=_sampling(bench, seed, logit_bias=banned),
+            )
         )
     results = generate(start_engine(bench, folder), requests)
 
     model = load_reference(bench, folder, "AutoModelForImageTextToText")
-    processor = _processor(bench, transformers.AutoTokenizer.from_pretrained(folder))
 
     def logits(request: Request, tokens: list[int]) -> Tensor:
         assert request.messages is not None

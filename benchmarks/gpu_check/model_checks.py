@@ -16,7 +16,7 @@ from benchmarks.gpu_check.accuracy import against_transformers, decoder_logits
 from benchmarks.gpu_check.bench import Bench, Figures
 from benchmarks.gpu_check.checkpoints import cached
 from benchmarks.gpu_check.subjects import Subject, generate, request, start_engine
-from tailrace import Request, Sampling
+from tailrace import Request, Result, Sampling
 from tests.support.fp8 import E4M3, round_inputs
 from tests.support.fp8_checkpoints import group_of, quantize
 
@@ -48,8 +48,16 @@ def decoder(bench: Bench, shape: str, dtype: str = "bfloat16") -> Iterator[Figur
         yield {name: against_transformers(subject.reference(dtype), requests, results)}
 
 
+def _on_triton(subject: Subject, folder: Path, **options: Any) -> tuple[list[Request], list[Result]]:
+    """Only the Triton kernels compute in FP8, so the tiny mode interprets them, on one short request."""
+    bench = subject.bench
+    requests = bench.size(_requests(subject), tiny=[request([3, 4], max_tokens=2, logprobs=2)])
+    options |= bench.size({}, tiny={"kernels": "triton", "max_seqs": 1, "cuda_graphs": False})
+    return requests, generate(start_engine(bench, folder, **options), requests)
+
+
 def fp8_kv(bench: Bench) -> Figures:
-    """The reference rounds its keys and values to FP8 too. Only the Triton kernels have such a cache."""
+    """The reference rounds its keys and values to FP8 too."""
     from transformers import DynamicCache
 
     class Fp8Cache(DynamicCache):
@@ -58,9 +66,7 @@ def fp8_kv(bench: Bench) -> Figures:
             return super().update(keys, values, *rest, **options)
 
     subject = Subject(bench, "qwen3")
-    requests = bench.size(_requests(subject), tiny=[request([3, 4], max_tokens=2, logprobs=2)])
-    interpreted: dict[str, Any] = {"kernels": "triton", "max_seqs": 1, "cuda_graphs": False}
-    results = generate(subject.engine(kv_cache_dtype="fp8", **bench.size({}, tiny=interpreted)), requests)
+    requests, results = _on_triton(subject, subject.folder, kv_cache_dtype="fp8")
     model = subject.reference()
 
     def logits(request: Request, tokens: list[int]) -> Tensor:
@@ -74,10 +80,8 @@ def fp8_checkpoint(bench: Bench, scheme: str) -> Figures:
     """The reference has the weights that the FP8 values stand for, and rounds its inputs as the GPU does."""
     subject, block = Subject(bench, "qwen3"), (_FP8_BLOCK, _FP8_BLOCK) if scheme == "block" else None
     folder = cached(bench, f"fp8-{scheme}", subject.settings, partial(_save_fp8, subject, scheme, block))
-    requests = _requests(subject)
-    results = generate(start_engine(bench, folder), requests)
-
-    model, rounds = subject.reference(), not bench.tiny and bench.kernels().gpu.multiplies_fp8
+    requests, results = _on_triton(subject, folder)
+    model, rounds = subject.reference(), bench.kernels().gpu.multiplies_fp8
 
     def product(weight: Tensor, x: Tensor) -> Tensor:
         inputs = round_inputs(x, _FP8_BLOCK if block else x.shape[-1]) if rounds else x.float()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers.generation.continuous_batching.utils import WorkloadHints
 from transformers.utils.import_utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from benchmarks.gpu_check.bench import Bench, Figures
@@ -34,8 +35,15 @@ def beside_transformers(bench: Bench, shape: str) -> Iterator[Figures]:
         "auto_switch_to_flash": is_flash_attn_2_available() or is_flash_attn_3_available()
     }
     options |= bench.size({}, tiny={"num_blocks": 8, "max_batch_tokens": 32})
+    count, prompt_tokens, new_tokens = _workload(bench)  # `generate_batch` would give the same hints
+    hints = WorkloadHints(
+        max_prompt_length=prompt_tokens, max_generated_length=new_tokens, num_requests=count
+    )
     with model.continuous_batching_context_manager(
-        generation_config=greedy, continuous_batching_config=ContinuousBatchingConfig(**options), timeout=5
+        generation_config=greedy,
+        continuous_batching_config=ContinuousBatchingConfig(**options),
+        timeout=5,
+        workload_hints=hints,
     ) as manager:
         yield {"transformers_attention": model.config._attn_implementation}
         theirs = _tokens_per_second(subject, lambda *work: _in_transformers(manager, *work))
@@ -43,9 +51,14 @@ def beside_transformers(bench: Bench, shape: str) -> Iterator[Figures]:
     yield {"times_as_fast": {name: round(ours[name] / theirs[name], 2) for name in ours}}
 
 
+def _workload(bench: Bench) -> tuple[int, int, int]:
+    """Requests, and each one's prompt tokens and new tokens."""
+    return bench.size((128, 256, 128), tiny=(2, 2, 2))
+
+
 def _tokens_per_second(subject: Subject, serve: Serve) -> dict[str, float]:
     """Output tokens over the time from adding the first request to reading the last token."""
-    count, prompt_tokens, new_tokens = subject.bench.size((128, 256, 128), tiny=(2, 2, 2))
+    count, prompt_tokens, new_tokens = _workload(subject.bench)
     speeds = {}
     rounds = [(count, 8), (1, new_tokens), (count, new_tokens)]
     for seed, (requests, length) in enumerate(subject.bench.size(rounds, tiny=[(1, 1), *rounds[1:]])):
