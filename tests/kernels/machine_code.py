@@ -62,7 +62,8 @@ def _bulk_loads(build):
             yield f"{Path(path).name}:{line}", f"line: {line}, column: {column}"
 
 
-def tensor_core_instructions(build):
-    """Their names without the tile's height and width, which have no part in the order of a sum."""
+def way_to_sum(build):
+    """A product's tensor-core instructions and the order of their inputs, apart from tile sizes."""
     names = re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\.\S+", build.asm["ptx"])
-    return {re.sub(r"m\d+n\d+", "", name) for name in names}
+    orders = re.findall(r"kWidth = \d+", build.asm["ttgir"])
+    return {re.sub(r"m\d+n\d+", "", name) for name in names} | set(orders)

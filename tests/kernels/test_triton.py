@@ -2,6 +2,7 @@
 
 import dataclasses
 import mmap
+import os
 import re
 import subprocess
 import sys
@@ -169,7 +170,8 @@ def test_the_deterministic_product_matches_float64_and_gives_a_row_the_same_bits
     assert_near(kernels.logits(x, wide), (x.double() @ wide.double().T).float())
 
 
-def test_an_fp8_cache_rounds_as_torch_does_and_is_read_exactly(kernels):
+@pytest.mark.parametrize("converted_by", ["the GPU", "integer operations"])
+def test_an_fp8_cache_rounds_as_torch_does_and_is_read_exactly(kernels, converted_by):
     """Values pass through rotary embedding unchanged, and a lone token attends to its own value."""
     kernels = TritonKernels(DEVICE, kernels.dtype, fp8_kv=True)
     exact = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
@@ -182,7 +184,8 @@ def test_an_fp8_cache_rounds_as_torch_does_and_is_read_exactly(kernels):
     for qkv, row in zip(case.qkv, values, strict=True):
         qkv[0, -256:] = row
     expected = values.clamp(-448, 448).to(torch.float8_e4m3fn).to(DEVICE, kernels.dtype)
-    kernels.gpu = kernels.gpu._replace(processors=1)
+    if converted_by == "integer operations":
+        kernels.gpu = kernels.gpu._replace(multiplies_fp8=False)
     assert torch.equal(case.attend(kernels), expected)
 
 
@@ -191,6 +194,8 @@ def test_attention_over_an_fp8_cache_matches_the_reference_over_the_same_numbers
     queries, layer_kv, batch = case.prepare(reference)
     rounded = layer_kv.to(torch.float8_e4m3fn)
     expected = reference.attention(queries, rounded.to(kernels.dtype), batch, case.scale)
+    assert_near(kernels.attention(queries, in_triton_layout(rounded), batch, case.scale), expected)
+    kernels.gpu = kernels.gpu._replace(multiplies_fp8=False)
     assert_near(kernels.attention(queries, in_triton_layout(rounded), batch, case.scale), expected)
 
 
@@ -300,3 +305,17 @@ def test_an_8b_layer_compiles_for_ampere_and_hopper():
     sources = "".join(Path(module.__file__).read_text() for module in backend_modules())
     assert built == set(re.findall(r"\b_?(\w+)_kernel\[", sources))
     assert "wgmma" in run.stdout
+
+
+def test_a_narrow_load_is_found_in_a_build():
+    """Rows of an odd length cannot be loaded in wide pieces."""
+    program = """
+import torch
+from tests.kernels import machine_code, triton_builds
+shape = triton_builds.Shape(1, 1, 16, hidden=1001)
+for _, build in triton_builds.compile_layer(90, torch.float16, shape, {}, only="gated_silu").values():
+    print(*machine_code.narrow_loads(build).values())
+"""
+    environment, root = os.environ | {"TRITON_INTERPRET": "0"}, Path(__file__).parents[2]
+    widths = subprocess.check_output([sys.executable, "-c", program], cwd=root, env=environment, text=True)
+    assert widths.split() == ["2", "2"]

@@ -56,6 +56,8 @@ class Context:
     def __init__(self, monkeypatch, dtype, length, *, fp8=False, heads=2, **options):
         multiply_in_order(monkeypatch)
         self.kernels, self.options = TritonKernels(DEVICE, dtype), options
+        # Without the GPU's own conversion, the merge also has to undo the shrinkage of FP8 values.
+        self.kernels.gpu = self.kernels.gpu._replace(multiplies_fp8=False)
         tiles = attention.choose_tiles(16, dtype, self.kernels.gpu, fp8_kv=fp8)
         monkeypatch.setattr(attention, "SPLITS", attention.Splits(tiles.keys, tiles.keys))
         reference, case = (

@@ -181,7 +181,20 @@ def compile_layer(capability, dtype, shape, options, only):
     for sequences, query_length, misalignment in itertools.product([1, 3, 16, 23, 1024], [1, 5, 512], [0, 1]):
         run_layer(kernels, shape, sequences, query_length, misalignment)
     assert len(builds) == count, "a batch's size or alignment caused another compilation"
+    check_invariance(builds.values())
     return builds
+
+
+def check_invariance(builds):
+    """Looks for what would make a row's bits depend on the build that it meets."""
+    roles, ways_to_sum = [role for role, _ in builds], {}
+    assert roles.count("attention") <= 1, "prefill and decode must share one build of attention"
+    for role, build in builds:
+        if role in ("attention", "merge_splits", "matmul"):
+            assert not build.metadata.enable_fp_fusion, f"the compiler may choose what {role} rounds"
+        if role == "matmul":
+            way = ways_to_sum.setdefault(build.src.signature["x"], machine_code.way_to_sum(build))
+            assert way == machine_code.way_to_sum(build), f"{way} is not {machine_code.way_to_sum(build)}"
 
 
 def launched_kernels():
@@ -206,15 +219,16 @@ def check(capability, dtype, shape, role, build):
         faults.append("too much shared memory")
     if dtype != torch.float32 and spilled:
         faults.append(f"{spilled} bytes spilled")
-    if dtype != torch.float32 and role in ("attention", "matmul"):
-        # Two instructions may round differently, so a row's bits would depend on the build that it met.
-        families = {name.split(".")[0] for name in machine_code.tensor_core_instructions(build)}
-        if families != {"wgmma" if capability == 90 else "mma"}:
-            faults.append(f"the tensor-core instructions are {sorted(families)}")
+    if dtype != torch.float32 and role in ("attention", "matmul") and not instruction:
+        faults.append("no tensor-core instruction")
     lengths = ROW_LENGTHS.get(role, lambda shape: [shape.hidden, shape.vocabulary])(shape)
     if dtype != torch.float32 and role not in NARROW_LOADS_ALLOWED and not any(n % 16 for n in lengths):
         # Triton's layout for 8-bit values on their way to `mma.sync` takes only 8 bytes at a time.
-        widens_fp8 = role == "attention" and capability < 90 and "*i8" in build.src.signature.values()
+        widens_fp8 = (
+            role == "attention"
+            and instruction == "mma.sync"
+            and build.src.signature["layer_kv"] in ("*i8", "*fp8e4nv")
+        )
         narrow = machine_code.narrow_loads(build)
         faults += [
             f"{line} loads {width} bytes at a time"
@@ -240,7 +254,8 @@ def main():
         cases = [
             *itertools.product(dtypes[:2], TILE_SHAPES, TARGETS, MODES),
             *itertools.product(dtypes[:1], OTHER_SHAPES, TARGETS, MODES[:1]),
-            (torch.bfloat16, LLAMA_8B, 89, MODES[0]),  # the oldest with FP8 products
+            *itertools.product(dtypes[:1], [LLAMA_8B], [89], MODES[::3]),  # the oldest with FP8 instructions
+            *itertools.product(dtypes[:1], OTHER_SHAPES[:4], TARGETS, MODES[2:3]),
             # float32 has one choice of tiles, which needs the most memory for the widest heads.
             *itertools.product(dtypes[2:], TILE_SHAPES[2:3], TARGETS, MODES),
         ]

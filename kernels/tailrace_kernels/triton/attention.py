@@ -56,6 +56,8 @@ def choose_tiles(padded_head_size: int, dtype: torch.dtype, gpu: Gpu, *, fp8_kv:
     """
     if dtype == torch.float32:
         return Tiles(rows=_SMALLEST_TILE, keys=_SMALLEST_TILE, warps=4, stages=1, programs=2)
+    if padded_head_size > 128 and fp8_kv:
+        return Tiles(rows=32, keys=32, warps=8, stages=5, programs=1)
     if gpu.is_hopper:
         if padded_head_size > 128:
             return Tiles(rows=64, keys=32, warps=8, stages=5, programs=1)
@@ -103,6 +105,7 @@ def paged_attention(
     padded_head_size = max(triton.next_power_of_2(head_size), _SMALLEST_TILE)
     query_starts, context_lengths = batch.query_starts.contiguous(), batch.context_lengths.contiguous()
     fp8_kv = layer_kv.dtype == fp8.DTYPE
+    cache = layer_kv if gpu.multiplies_fp8 else fp8.as_argument(layer_kv)  # Such a GPU also converts FP8.
     tiles, splits = choose_tiles(padded_head_size, queries.dtype, gpu, fp8_kv=fp8_kv), choose_splits(window)
 
     # No more than `shares` decodes can each be longer than a share, so scratch does not grow with the batch.
@@ -135,7 +138,7 @@ def paged_attention(
     most_tasks = (tokens * group_size // tiles.rows + sequences) * splits_each * kv_heads
     attention_kernel[(min(most_tasks, tiles.programs * gpu.processors),)](
         queries.contiguous(),
-        fp8.as_argument(layer_kv),
+        cache,
         output,
         partial_values,
         partial_sums,
@@ -173,7 +176,7 @@ def paged_attention(
         HEAD_SIZE=head_size,
         PADDED_HEAD_SIZE=padded_head_size,
         HEAD_TILE=head_tile,
-        FP8=fp8_kv,
+        SHRUNK=cache.dtype == torch.int8,
         maxnreg=128,
         enable_fp_fusion=False,
     )

@@ -32,6 +32,8 @@ from tailrace_kernels.triton.fp8 import SHRINKAGE, decode
 # A finite start for a running maximum: a row that sees no key then gets weights of 0, not exp(-inf + inf).
 _LOWEST_SCORE = tl.constexpr(-1e30)
 _SPLITS_AT_ONCE = tl.constexpr(8)  # The merge unrolls this many, so that their loads wait together.
+# Triton 3.6's interpreter takes every `tl.condition` for true.
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 Softmax = tuple[tl.tensor, tl.tensor, tl.tensor]
 """For each row: the largest score, the sum of weights relative to that, and the sum of weighted values.
@@ -76,15 +78,18 @@ def attention_kernel(
 ) -> None:
     """Each program takes tasks until none is left. The last go first, since they have the most keys."""
     HEADS: tl.constexpr = KV_HEADS * GROUP_SIZE
-    FP8: tl.constexpr = layer_kv.dtype.element_ty == tl.int8
-    if FP8:
+    # The ranges of keys that two rows of a tile see are shifted by this much at most.
+    SKEW: tl.constexpr = (ROW_TILE + GROUP_SIZE - 2) // GROUP_SIZE if CAUSAL else 0
+    SHRUNK: tl.constexpr = layer_kv.dtype.element_ty == tl.int8
+    if SHRUNK:
         log2_scale *= SHRINKAGE
     tl.static_assert(
         KEY_TILE % BLOCK_SIZE == 0 and SPLIT_KEYS % KEY_TILE == 0 and SPLIT_GROWTH % KEY_TILE == 0
     )
     steps, columns = tl.arange(0, KEY_TILE), tl.arange(0, PADDED_HEAD_SIZE)[None, :]
     task = tl.atomic_add(plan, -1, sem="relaxed") - 1
-    while task >= 0:
+    # What the compiler hoisted out of this loop would take registers from the inner one.
+    while task >= 0 if _INTERPRETED else tl.condition(task >= 0, disable_licm=True):
         kv_head, index = task % KV_HEADS, task // KV_HEADS
         sequence = owner_of(plan, sequences, index, TASKS)
         query_start, query_length, first_row, part, parts = _locate(
@@ -98,11 +103,10 @@ def attention_kernel(
         query = tl.load(queries + places, mask=(tokens < query_length) & (columns < HEAD_SIZE), other=0.0)
 
         # Some row sees each key in `key_start:key_end`, and any other slot may hold NaN.
-        first_position = cached_length + first_row // GROUP_SIZE
         last_position = tl.minimum(
             cached_length + (first_row + ROW_TILE - 1) // GROUP_SIZE, context_length - 1
         )
-        key_start = first_key(first_position, WINDOW)
+        key_start = first_key(cached_length + first_row // GROUP_SIZE, WINDOW)
         key_end = last_position + 1 if CAUSAL else context_length
         split = split_of(key_start, SPLIT_KEYS, SPLIT_GROWTH)
         if parts > 1:
@@ -121,9 +125,9 @@ def attention_kernel(
             blocks = tl.load(block_table + (table_row + positions // BLOCK_SIZE)).to(tl.int64)
             in_block = (kv_head * BLOCK_SIZE + positions % BLOCK_SIZE) * HEAD_SIZE
             cached = (layer_kv + blocks * block_stride + in_block)[:, None] + columns
-            keys = decode(tl.load(cached, mask=columns < HEAD_SIZE, other=0), query.dtype)
+            keys = decode(tl.load(cached, mask=columns < HEAD_SIZE, other=0.0), query.dtype)
             cached += KV_HEADS * BLOCK_SIZE * HEAD_SIZE
-            values = decode(tl.load(cached, mask=columns < HEAD_SIZE, other=0), query.dtype)
+            values = decode(tl.load(cached, mask=columns < HEAD_SIZE, other=0.0), query.dtype)
 
             opens_split = start == split_start(split + 1, SPLIT_KEYS, SPLIT_GROWTH)
             if opens_split:
@@ -135,9 +139,9 @@ def attention_kernel(
             scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * log2_scale
             if LOG2_CAP is not None:
                 scores = LOG2_CAP * tanh(scores / LOG2_CAP)
-            masked, on_edge = scores, start + KEY_TILE > (first_position + 1 if CAUSAL else key_end)
+            masked, on_edge = scores, start + KEY_TILE > key_end - SKEW
             if WINDOW is not None:
-                on_edge |= start <= first_position + (ROW_TILE + GROUP_SIZE - 2) // GROUP_SIZE - WINDOW
+                on_edge |= start < key_start + SKEW
             if on_edge:
                 last_step = (cached_length + tokens if CAUSAL else key_end - 1) - start
                 if WINDOW is None:
@@ -161,6 +165,7 @@ def attention_kernel(
 
         # The loop has no registers to spare, so what it does not need is read again.
         task = tl.atomic_add(plan, -1, sem="relaxed") - 1
+        sequence = owner_of(plan, sequences, index, TASKS)
         query_start, query_length, first_row, part, parts = _locate(
             plan, query_starts, sequences, sequence, index, GROUP_SIZE, ROW_TILE
         )
@@ -175,7 +180,7 @@ def attention_kernel(
             tl.store(partial_sums + slots * 2, largest[:, None], mask=in_rows)
             tl.store(partial_sums + slots * 2 + 1, weight_sum[:, None], mask=in_rows)
         else:
-            attended = _normalize(_fold(merged, (largest, weight_sum, weighted)), FP8)
+            attended = _normalize(_fold(merged, (largest, weight_sum, weighted)), SHRUNK)
             places = ((query_start + tokens).to(tl.int64) * HEADS + heads) * HEAD_SIZE + columns
             tl.store(output + places, attended, mask=in_rows & (columns < HEAD_SIZE))
 
@@ -192,7 +197,7 @@ def merge_splits_kernel(
     HEAD_SIZE: tl.constexpr,
     PADDED_HEAD_SIZE: tl.constexpr,
     HEAD_TILE: tl.constexpr,
-    FP8: tl.constexpr,
+    SHRUNK: tl.constexpr,  # whether the values were divided by `SHRINKAGE`
 ) -> None:
     """Finishes the tokens whose splits were spread. The grid is (any number, head tiles)."""
     heads = tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE)
@@ -215,7 +220,7 @@ def merge_splits_kernel(
                 weighted = tl.load(values, mask=exists[:, None] & in_heads, other=0.0)
                 merged = _fold(merged, (largest, weight_sum, weighted))
         row = (tl.load(query_starts + sequence) + token).to(tl.int64) * HEADS + heads
-        tl.store(output + row[:, None] * HEAD_SIZE + columns, _normalize(merged, FP8), mask=in_heads)
+        tl.store(output + row[:, None] * HEAD_SIZE + columns, _normalize(merged, SHRUNK), mask=in_heads)
 
 
 @triton.jit
@@ -261,8 +266,8 @@ def _fold(earlier: "Softmax", later: "Softmax") -> "Softmax":
 
 
 @triton.jit
-def _normalize(softmax: "Softmax", FP8: tl.constexpr) -> tl.tensor:
+def _normalize(softmax: "Softmax", SHRUNK: tl.constexpr) -> tl.tensor:
     _, weight_sum, weighted = softmax
     weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)  # A padding token has no keys.
     # Only the correctly rounded division is sure to give the same bits in two builds.
-    return weighted * tl.div_rn(SHRINKAGE if FP8 else 1.0, weight_sum)[:, None]
+    return weighted * tl.div_rn(SHRINKAGE if SHRUNK else 1.0, weight_sum)[:, None]

@@ -1,4 +1,4 @@
-"""E4M3 values as bytes. They are converted with integer operations, since sm_80 has no instruction for it."""
+"""E4M3 values as bytes, which integer operations convert because sm_80 has no instruction for it."""
 
 import torch
 import triton
@@ -32,9 +32,13 @@ def encode(values: tl.tensor, CACHE_TYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode(stored: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """What the cache holds, exactly, as `TYPE`. E4M3 comes out divided by `SHRINKAGE`."""
+    """What the cache holds, exactly, as `TYPE`. E4M3 that comes as int8 is divided by `SHRINKAGE`."""
     if stored.dtype == tl.int8:
         # In float16's fields, subnormals included.
         bits = (stored.to(tl.int16) << 7) & ~0x4000
         stored = bits.to(tl.float16, bitcast=True)
+    elif stored.dtype == tl.float8e4nv:
+        stored = stored.to(tl.float16)
+    if stored.dtype != TYPE:  # Converting straight to bfloat16 is slow on sm_90, and fails to build on sm_89.
+        stored = stored.to(tl.float32)
     return stored.to(TYPE)

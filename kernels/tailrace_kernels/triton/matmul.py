@@ -140,8 +140,8 @@ class Matmul:
                 ROW_TILE=tiles.rows,
                 COLUMN_TILE=tiles.columns,
                 DEPTH=tiles.depth,
+                STAGES=tiles.stages,
                 num_warps=tiles.warps,
-                num_stages=tiles.stages,
                 maxnreg=255,
                 enable_fp_fusion=False,  # The compiler might fuse other operations in each build.
             )
@@ -172,6 +172,7 @@ def _matmul_kernel(
     ROW_TILE: tl.constexpr,
     COLUMN_TILE: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     BAND: tl.constexpr = _ROW_TILES_TOGETHER * ((OUTPUTS + COLUMN_TILE - 1) // COLUMN_TILE)
     first_tile, place = tl.program_id(0) // BAND * _ROW_TILES_TOGETHER, tl.program_id(0) % BAND
@@ -185,7 +186,8 @@ def _matmul_kernel(
     left = x + rows.to(tl.int64) * INPUTS + steps[None, :]
     right = weight + columns.to(tl.int64) * INPUTS + steps[:, None]
     total = tl.zeros([ROW_TILE, COLUMN_TILE], tl.float32)
-    for start in range(0, INPUTS, DEPTH):
+    # Given to the loop and not to the launch, the stages also prefetch what feeds no `tl.dot`: the scales.
+    for start in tl.range(0, INPUTS, DEPTH, num_stages=STAGES):
         inside = (start + steps < INPUTS) | (INPUTS % DEPTH == 0)
         a = tl.load(left + start, mask=in_rows & inside[None, :], other=0.0)
         b = tl.load(right + start, mask=in_columns & inside[:, None], other=0.0)
