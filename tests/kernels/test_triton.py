@@ -136,15 +136,16 @@ def test_deterministic_attention_gives_a_token_the_same_bits_prefilled_or_decode
 
 
 @pytest.mark.parametrize("is_hopper", [True, False] if INTERPRETED else [None])
-def test_every_choice_of_tiles_gives_a_product_the_same_bits(monkeypatch, is_hopper):
+@pytest.mark.parametrize("multiply", [TritonKernels.linear, TritonKernels.logits])
+def test_every_choice_of_tiles_gives_a_product_the_same_bits(monkeypatch, multiply, is_hopper):
     add_like_tensor_cores(monkeypatch)
     kernels = TritonKernels(DEVICE, torch.float16, deterministic=True)
     if INTERPRETED:
         kernels.gpu = Gpu(processors=132, is_hopper=is_hopper)
-    x, weight = random(kernels, 131, 304), random(kernels, 70, 304) / 16
-    results = list(with_each_choice_of_tiles(monkeypatch, lambda: kernels.logits(x, weight)))
+    x, weight = random(kernels, 131, 304), random(kernels, 80, 304) / 16
+    results = list(with_each_choice_of_tiles(monkeypatch, lambda: multiply(kernels, x, weight)))
     assert len(results) >= 4
-    assert_near(results[0], (x.double() @ weight.double().T).float())
+    assert_near(results[0], (x.double() @ weight.double().T).to(results[0].dtype))
     assert all(torch.equal(result, results[0]) for result in results)
 
 
@@ -153,14 +154,17 @@ def test_every_choice_of_tiles_gives_a_product_the_same_bits(monkeypatch, is_hop
     [(1, 1024, (64, 16)), (1, 4096, (64, 32)), (256, 4096, (64, 128)), (2048, 4096, (128, 256))],
 )
 def test_an_h100_gets_narrow_tiles_for_few_rows_and_large_ones_for_many(rows, outputs, tile):
-    assert matmul.choose_tiles(rows, outputs, torch.bfloat16, Gpu(132, is_hopper=True))[:2] == tile
+    assert (
+        matmul.choose_tiles(rows, outputs, torch.bfloat16, torch.bfloat16, Gpu(132, is_hopper=True))[:2]
+        == tile
+    )
 
 
 def test_the_deterministic_product_matches_float64_and_gives_a_row_the_same_bits_alone(kernels, monkeypatch):
     multiply_in_order(monkeypatch)
     kernels = TritonKernels(DEVICE, kernels.dtype, deterministic=True)
     rows = (
-        9 * matmul.choose_tiles(2000, 70, kernels.dtype, kernels.gpu).rows - 3
+        9 * matmul.choose_tiles(2000, 70, kernels.dtype, kernels.dtype, kernels.gpu).rows - 3
     )  # more than a band of row tiles
     x, weight, bias = random(kernels, rows, 40), random(kernels, 70, 40) / 8, random(kernels, 70)
     together = kernels.linear(x, weight, bias)

@@ -84,7 +84,7 @@ class Context:
         tokens = [token for span in spans for token in range(*span)]
         attended = self.kernels.attention(self.queries[tokens], self.layer_kv, batch, 0.25, **self.options)
         assert_near(attended, self.expected[tokens])
-        return dict(zip(tokens, attended.tolist(), strict=True))
+        return dict(zip(tokens, map(tuple, attended.tolist()), strict=True))
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,8 @@ TARGETS = 80, 90
 # 16. Those lengths are the hidden size and the vocabulary, except for these kernels.
 ROW_LENGTHS = {
     "attention": lambda shape: [shape.head_size],
+    "matmul": lambda shape: [shape.hidden, 7 * shape.hidden // 2],
+    "round_inputs": lambda shape: [shape.hidden, 7 * shape.hidden // 2],
     "merge_splits": lambda shape: [shape.head_size],
     "rotate_and_store": lambda shape: [shape.head_size // 2],
 }

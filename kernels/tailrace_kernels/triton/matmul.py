@@ -70,7 +70,9 @@ class Scaling(NamedTuple):
 
 
 @functools.cache
-def candidate_tiles(outputs: int, dtype: torch.dtype, gpu: Gpu) -> tuple[Tiles, ...]:
+def candidate_tiles(
+    outputs: int, dtype: torch.dtype, result_dtype: torch.dtype, gpu: Gpu
+) -> tuple[Tiles, ...]:
     """Every choice for one weight. Tiles that are too small even for a single row are left out."""
     if dtype == torch.float32:
         return _FLOAT32_TILES
@@ -79,12 +81,14 @@ def candidate_tiles(outputs: int, dtype: torch.dtype, gpu: Gpu) -> tuple[Tiles, 
         every = _HOPPER_FP8_TILES if dtype.itemsize == 1 else _HOPPER_TILES
     else:
         every = _OTHER_FP8_TILES if dtype.itemsize == 1 else _OTHER_TILES
+    if result_dtype == torch.float32 or outputs % 16:  # The widest tiles would spill while they store these.
+        every = tuple(tiles for tiles in every if tiles.columns <= 128)
     return every[every.index(_cheapest(every, 1, outputs, gpu)) :]
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_tiles(rows: int, outputs: int, dtype: torch.dtype, gpu: Gpu) -> Tiles:
-    return _cheapest(candidate_tiles(outputs, dtype, gpu), rows, outputs, gpu)
+def choose_tiles(rows: int, outputs: int, dtype: torch.dtype, result_dtype: torch.dtype, gpu: Gpu) -> Tiles:
+    return _cheapest(candidate_tiles(outputs, dtype, result_dtype, gpu), rows, outputs, gpu)
 
 
 def _cheapest(candidates: tuple[Tiles, ...], rows: int, outputs: int, gpu: Gpu) -> Tiles:
@@ -148,10 +152,10 @@ class Matmul:
 
         kind = outputs, inputs, x.dtype, result_dtype, bias is None, x_group, weight_group
         if kind not in self._built:
-            for tiles in candidate_tiles(outputs, x.dtype, gpu):
+            for tiles in candidate_tiles(outputs, x.dtype, result_dtype, gpu):
                 launch(tiles, 0)  # An empty grid compiles a build and loads it, which `warmup` does not.
             self._built.add(kind)
-        tiles = choose_tiles(rows, outputs, x.dtype, gpu)
+        tiles = choose_tiles(rows, outputs, x.dtype, result_dtype, gpu)
         launch(tiles, _count_programs(tiles, rows, outputs))
         return result
 
