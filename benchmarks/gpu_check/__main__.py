@@ -26,7 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--bundle", type=Path, metavar="DIR", help="take packages and Redis from what --pack gathered")
     add("--report", type=Path, default=Path("gpu-check.json"), metavar="FILE", help=usual)
     work = bundle.ROOT / "build/gpu-check"
-    add("--work", type=Path, default=work, metavar="DIR", help=f"keeps checkpoints between runs {usual}")
+    add("--work", type=Path, default=work, metavar="DIR", help=f"keeps checkpoints and kernels {usual}")
     add("--tiny", action="store_true", help="tiny sizes on the CPU, to test this script")
     add("--seconds", type=float, default=PART_SECONDS, metavar="N", help=f"limit on each part {usual}")
     add("--check-seconds", type=float, default=240, metavar="N", help=f"limit on each check {usual}")
@@ -72,6 +72,7 @@ def prepare_environment(arguments: argparse.Namespace) -> None:
     for name in [name for name in os.environ if name.startswith("TAILRACE_")]:  # a worker would obey it
         del os.environ[name]
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    os.environ["TRITON_CACHE_DIR"] = str(arguments.work / "triton")  # No other program's builds are counted.
     os.environ["TRITON_INTERPRET"] = "1" if arguments.tiny else "0"
     if arguments.tiny:
         bundle.prepend("PYTHONPATH", Path(__file__).with_name("interpreter"))

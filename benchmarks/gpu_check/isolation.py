@@ -1,17 +1,20 @@
 """Runs checks in a child process, so that a CUDA fault, a crash or a hang costs only one check."""
 
 import contextlib
+import faulthandler
 import gc
 import json
 import multiprocessing
 import pkgutil
 import signal
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any, Self
 
 import psutil
@@ -57,10 +60,13 @@ class Isolated:
                 figures |= json.loads(ending["figures"])
                 on_progress(outcome("running"))
             else:
+                self._dump_stacks(process)
                 ending = {"error": f"it did not end within {seconds:.0f} s"}
         except (EOFError, OSError):
             process.join(5)
             ending = {"error": f"its process ended with status {process.exitcode}"}
+        if "error" in ending and (logs := self._last_lines()):
+            ending["logs"] = logs
         if ending:  # a CUDA fault spoils the whole process, and only its end frees what a library keeps
             self.close()
         return outcome("failed" if "error" in ending else "passed") | ending
@@ -81,23 +87,44 @@ class Isolated:
             (process, connection), self._child = self._child, None
             process.join(10)
             connection.close()
+            self._folder.cleanup()
+
+    def _dump_stacks(self, process: BaseProcess) -> None:
+        """The child writes them to a log of its own, even from inside a call that never returns."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            psutil.Process(process.pid).send_signal(signal.SIGUSR1)
+        process.join(0.3)
+
+    def _last_lines(self) -> dict[str, list[str]]:
+        """Of each `*.log` file that the child has in its temporary folder."""
+        logs = {}
+        for path in Path(self._folder.name).glob("*.log"):
+            with contextlib.suppress(FileNotFoundError):
+                logs[path.stem] = path.read_text(errors="replace").splitlines()[-60:]
+        return {name: lines for name, lines in logs.items() if lines}
 
     def _start(self) -> tuple[BaseProcess, Connection]:
         ours, theirs = multiprocessing.Pipe()
-        process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, *self._setup))
+        self._folder = tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True)
+        arguments = theirs, self._folder.name, *self._setup
+        process = multiprocessing.get_context("spawn").Process(target=_serve, args=arguments)
         process.start()
         theirs.close()
         return process, ours
 
 
-def _serve(connection: Connection, setup: str, setup_arguments: list[Any]) -> None:
+def _serve(connection: Connection, folder: str, setup: str, setup_arguments: list[Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+    tempfile.tempdir = folder
+    faulthandler.register(signal.SIGUSR1, Path(folder, "stacks.log").open("w"))  # noqa: SIM115
     shared = None
     while True:
         function, arguments = connection.recv()
         try:
             shared = shared or pkgutil.resolve_name(setup)(*setup_arguments)
             _send_figures(connection, pkgutil.resolve_name(function)(shared, *arguments))
+            for log in Path(folder).glob("worker-*.log"):  # The next check must not quote them as its own.
+                log.unlink()
             release_memory()
             gc.freeze()  # what is left is the libraries, which later collections need not search
             connection.send({"kept_bytes": kept} if (kept := _device_bytes()) > _MOST_KEPT_BYTES else {})

@@ -39,7 +39,11 @@ class Worker:
 
     def __enter__(self) -> Self:
         release_memory()
-        self._log, started = tempfile.NamedTemporaryFile(prefix="gpu-check-"), time.monotonic()
+        # The log outlives the worker, so that the report of a check that fails can quote it.
+        self._log, started = (
+            Path(tempfile.gettempdir(), f"worker-{self.name}.log").open("wb"),
+            time.monotonic(),
+        )
         self._process = subprocess.Popen(
             self._command,
             env=self._environment,
@@ -67,8 +71,7 @@ class Worker:
 
     def assert_running(self) -> None:
         if (status := self._process.poll()) is not None:
-            lines = self._lines()
-            last_words = "\n".join([*lines[-1:], "Its log ended:", *lines[-40:]])
+            last_words = " ".join(self._lines()[-1:])
             raise AssertionError(f"worker {self.name} exited with status {status}: {last_words}")
 
     def kill(self) -> None:

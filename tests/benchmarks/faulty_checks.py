@@ -1,7 +1,6 @@
 """Stand-ins for the GPU check's checks, in a module that is quick to import."""
 
 import os
-import signal
 import subprocess
 
 
@@ -22,4 +21,4 @@ def crashes(given):
 def hangs(given, report):
     started = subprocess.Popen(["sleep", "600"], start_new_session=True)
     yield {"started": started.pid, "report_exists": os.path.exists(report)}
-    signal.pause()
+    started.wait()

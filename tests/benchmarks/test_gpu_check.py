@@ -134,6 +134,7 @@ def test_a_part_ends_at_its_deadline_with_all_that_its_checks_started_and_a_save
         for check in hung:
             assert (check["status"], check["figures"]["report_exists"]) == ("failed", True)
             assert "did not end" in check["error"]
+            assert any(line.endswith("in hangs") for line in check["logs"]["stacks"])
             wait_until(lambda pid=check["figures"]["started"]: not is_running(pid))
 
 
