@@ -67,7 +67,6 @@ def machine(monkeypatch, tmp_path):
         ("auto", {"cuda": None}, None),
         ("auto", {"gpu": "file", "failure": NO_GPU, "CUDA_VISIBLE_DEVICES": ""}, None),
         ("auto", {"gpu": "file", "cuda": None, "CUDA_VISIBLE_DEVICES": "-1"}, None),
-        ("auto", {"failure": NO_DRIVER, "TAILRACE_EXPECT_GPU": "1", "CUDA_VISIBLE_DEVICES": ""}, None),
         ("cpu", {"gpu": "file", "failure": OLD_DRIVER, "TAILRACE_EXPECT_GPU": "1"}, None),
     ],
 )
@@ -87,6 +86,7 @@ def test_the_cpu_is_taken_only_where_no_gpu_was_meant(machine, name, state, expe
         ("auto", {"gpu": "file", "failure": NO_GPU, "CUDA_VISIBLE_DEVICES": "7"}, "DEVICES is '7'"),
         ("cuda", {"gpu": "file", "failure": NO_GPU, "CUDA_VISIBLE_DEVICES": ""}, "DEVICES is ''"),
         ("auto", {"failure": NO_DRIVER, "TAILRACE_EXPECT_GPU": "1"}, "image is for a GPU.* --gpus"),
+        ("auto", {"failure": NO_GPU, "TAILRACE_EXPECT_GPU": "1", "CUDA_VISIBLE_DEVICES": ""}, "image is for"),
     ],
 )
 @pytest.mark.parametrize("options", [{}, {"tensor_parallel": 2}])

@@ -19,7 +19,7 @@ def choose_gpu(name: str) -> int | None:
     kind, _, number = name.partition(":")
     if name not in ("auto", "cpu") and (kind != "cuda" or not (number or "0").isdecimal()):
         raise TailraceError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    if name == "cpu" or (name == "auto" and _gpus_are_hidden()):
+    if name == "cpu" or (name == "auto" and _gpus_are_hidden() and not _expects_gpu()):
         return None
     if (cause := _why_cuda_fails()) is None:
         return int(number or 0)
@@ -49,6 +49,10 @@ def _gpus_are_hidden() -> bool:
     return os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1")
 
 
+def _expects_gpu() -> bool:
+    return os.environ.get("TAILRACE_EXPECT_GPU") == "1"
+
+
 def _why_cuda_fails() -> str | None:
     """The cause and its remedy.
 
@@ -72,7 +76,7 @@ def _why_cuda_fails() -> str | None:
 
 
 def _sign_of_a_gpu() -> str | None:
-    if os.environ.get("TAILRACE_EXPECT_GPU") == "1":
+    if _expects_gpu():
         return "this image is for a GPU (TAILRACE_EXPECT_GPU is 1)"
     if any(_DEVICE_FILES.glob("nvidia[0-9]*")) or _nvidia_smi_lists_a_gpu():
         return "this machine has an NVIDIA GPU"
