@@ -90,9 +90,14 @@ class Isolated:
             self._folder.cleanup()
 
     def _dump_stacks(self, process: BaseProcess) -> None:
-        """The child writes them to a log of its own, even from inside a call that never returns."""
+        """The child writes them to a log of its own, and a worker's core to the worker's as it aborts."""
         with contextlib.suppress(psutil.NoSuchProcess):
-            psutil.Process(process.pid).send_signal(signal.SIGUSR1)
+            child = psutil.Process(process.pid)
+            child.send_signal(signal.SIGUSR1)
+            for below in reversed(child.children(recursive=True)):
+                if "tailrace_worker.core_main" in below.cmdline():
+                    below.rlimit(psutil.RLIMIT_CORE, (0, 0))
+                    below.send_signal(signal.SIGABRT)
         process.join(0.3)
 
     def _last_lines(self) -> dict[str, list[str]]:

@@ -35,7 +35,7 @@ class Worker:
         self.name, bench = name, subject.bench
         self._command = [sys.executable, "-m", "tailrace", "worker", f"--model={subject.folder}"]
         self._command += [f"--name={name}", *options, *bench.size([], tiny=_TINY_OPTIONS)]
-        self._environment = os.environ | {"TAILRACE_REDIS": redis_url}
+        self._environment = os.environ | {"TAILRACE_REDIS": redis_url, "PYTHONFAULTHANDLER": "1"}
 
     def __enter__(self) -> Self:
         release_memory()
