@@ -81,6 +81,7 @@ def _load(folder: Path, config: Any, generates: bool, dtype: torch.dtype, trust_
         dtype=dtype,
         attn_implementation="eager",
         output_loading_info=True,
+        use_kernels=False,  # or transformers may fetch code from the hub
         ignore_mismatched_sizes=True,  # so that they are reported
     )
     for name, stored, implied in sorted(report["mismatched_keys"]):
