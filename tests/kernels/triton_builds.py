@@ -34,7 +34,7 @@ ROW_LENGTHS = {
     "rotate_and_store": lambda shape: [shape.head_size // 2],
 }
 FILES_THAT_LOAD_INDICES = ("attention_plan.py",)  # These read one number for each sequence, at any alignment.
-NARROW_LOADS_ALLOWED = {"penalize_logits", "sample", "logprobs"}
+GATHERS = ("penalize_logits",)  # It reads single logits by their token IDs.
 
 
 @dataclass(frozen=True)
@@ -224,7 +224,7 @@ def check(capability, dtype, shape, role, build):
     if dtype != torch.float32 and role in ("attention", "matmul") and not instruction:
         faults.append("no tensor-core instruction")
     lengths = ROW_LENGTHS.get(role, lambda shape: [shape.hidden, shape.vocabulary])(shape)
-    if dtype != torch.float32 and role not in NARROW_LOADS_ALLOWED and not any(n % 16 for n in lengths):
+    if dtype != torch.float32 and role not in GATHERS and not any(n % 16 for n in lengths):
         # Triton's layout for 8-bit values on their way to `mma.sync` takes only 8 bytes at a time.
         widens_fp8 = (
             role == "attention"

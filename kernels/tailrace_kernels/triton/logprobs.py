@@ -11,7 +11,9 @@ from tailrace_kernels.triton.ranking import (
     FLOAT32_MAX,
     NO_KEY,
     Tiling,
+    count_true,
     first_best,
+    is_summarized,
     keys_of,
     load_tiles,
     logits_of,
@@ -58,7 +60,7 @@ def _logprobs_tiles_kernel(
     is_before = _ranks_before(keys, ids, keys_of(tl.load(row + token)), token)
     weights = tl.exp(values - tl.maximum(logits_of(top_keys), -FLOAT32_MAX)[:, None])
     tl.store(summary, top_keys)
-    tl.store(summary + PADDED_TILES, tl.sum(is_before.to(tl.int32), axis=1))
+    tl.store(summary + PADDED_TILES, count_true(is_before, 1))
     tl.store(summary + 2 * PADDED_TILES, tl.sum(weights, axis=1).to(tl.int32, bitcast=True))
 
 
@@ -81,7 +83,7 @@ def _logprobs_kernel(
     row, summary = logits + place * VOCABULARY, summaries + place * 3 * PADDED_TILES + tiles
     token_ids += place * (1 + k)
     logprobs += place * (1 + k)
-    is_tile = tiles * TILE < VOCABULARY
+    is_tile = is_summarized(tiles, VOCABULARY, TILE, AT_ONCE)
     tile_keys = tl.load(summary, mask=is_tile, other=NO_KEY)
     largest = logits_of(tl.max(tile_keys, axis=0))
     weights = tl.load(summary + 2 * PADDED_TILES, mask=is_tile, other=0).to(tl.float32, bitcast=True)
@@ -104,8 +106,8 @@ def _logprobs_kernel(
         tile_keys = tl.where(tiles == tile, next_key, tile_keys)
         tl.store(token_ids + column, last_token)
         tl.store(logprobs + column, tl.load(row + last_token) - largest - log_sum)
-    for first in range(1 + searched, 1 + k, PADDED_TILES):
-        columns = first + tiles
+    for first in range(1 + searched, 1 + k, AT_ONCE):
+        columns = first + tl.arange(0, AT_ONCE)
         given = tl.load(token_ids + columns, mask=columns <= k, other=0)
         tl.store(logprobs + columns, tl.load(row + given) - largest - log_sum, mask=columns <= k)
 

@@ -43,7 +43,7 @@ class Tiling:
             "AT_ONCE": at_once,
             "PADDED_TILES": self.padded_tiles,
             "num_warps": max(1, at_once // 4),
-            "maxnreg": 128,
+            "maxnreg": 255,
             "enable_fp_fusion": False,  # so that an expression gives the same bits wherever it is repeated
         }
 
@@ -55,6 +55,14 @@ def load_tiles(
     """The logits and the token IDs of some tiles, as `[tiles, TILE]`. Logits past the end are -inf."""
     ids = tiles[:, None] * TILE + tl.arange(0, TILE)[None, :]
     return tl.load(row + ids, mask=ids < VOCABULARY, other=float("-inf")), ids
+
+
+@triton.jit
+def is_summarized(
+    tiles: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr, AT_ONCE: tl.constexpr
+) -> tl.tensor:
+    """Which tiles the first launch covers. A few lie past the row's end, which allows wide loads."""
+    return tiles < (VOCABULARY + TILE * AT_ONCE - 1) // (TILE * AT_ONCE) * AT_ONCE
 
 
 @triton.jit
@@ -71,6 +79,12 @@ def logits_of(keys: tl.tensor) -> tl.tensor:
     magnitude = tl.minimum(tl.abs(keys), tl.where(keys < 0, INFINITE_KEY, INFINITE_KEY - 1))
     size = magnitude.to(tl.float32, bitcast=True)
     return tl.where(keys < 0, -size, size)
+
+
+@triton.jit
+def count_true(flags: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """The sum is of floats, because LLVM would count integers' bits by way of local memory."""
+    return tl.sum(flags.to(tl.float32), axis=AXIS).to(tl.int32)
 
 
 @triton.jit

@@ -13,7 +13,9 @@ from tailrace_kernels.triton.ranking import (
     NO_ID,
     NO_KEY,
     Tiling,
+    count_true,
     first_best,
+    is_summarized,
     keys_of,
     load_tiles,
     logits_of,
@@ -95,7 +97,7 @@ def _sample_kernel(
     row, summary = logits + place * VOCABULARY, summaries + place * 4 * PADDED_TILES
     tile_list = summary.to(tl.pointer_type(tl.int32))  # It takes the place of the keys, once they are read.
     tiles = tl.arange(0, PADDED_TILES)
-    is_tile = tiles * TILE < VOCABULARY
+    is_tile = is_summarized(tiles, VOCABULARY, TILE, AT_ONCE)
     tile_keys = tl.load(tile_list + tiles, mask=is_tile, other=NO_KEY)
     tile_tokens = tl.load(tile_list + PADDED_TILES + tiles, mask=is_tile, other=NO_ID)
     top_key, token = first_best(tile_keys, tile_tokens, 0)
@@ -214,7 +216,7 @@ def _kth_key(
     high = top_key
     while low < high:
         pivot = _middle(low, high)
-        if tl.sum((tile_keys >= pivot).to(tl.int32), axis=0) >= k:
+        if count_true(tile_keys >= pivot, 0) >= k:
             low = tl.min(tl.where(tile_keys >= pivot, tile_keys, high), axis=0)
         else:
             high = tl.max(tl.where(tile_keys < pivot, tile_keys, low), axis=0)
@@ -227,7 +229,7 @@ def _kth_key(
         lowest_above, highest_below = reached + high, reached + low
         for start in range(0, count, AT_ONCE):
             keys = _listed_keys(row, tile_list, start, count, VOCABULARY, TILE, AT_ONCE)[0]
-            reached += tl.sum((keys >= pivot).to(tl.int32), axis=1)
+            reached += count_true(keys >= pivot, 1)
             lowest_above = tl.minimum(lowest_above, tl.min(tl.where(keys >= pivot, keys, high), axis=1))
             highest_below = tl.maximum(highest_below, tl.max(tl.where(keys < pivot, keys, low), axis=1))
         if tl.sum(reached, axis=0) >= k:
