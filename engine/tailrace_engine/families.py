@@ -94,6 +94,8 @@ class BeamFamily(Family):
             self._search.apply(moves)
         outputs = [[token.token_ids[0] for token in beam.tokens()] for beam in self._search.live]
         super().__init__(request, dict(enumerate(outputs)), scheduler, grammars)
+        if not request.beam_rounds:
+            self.sequences[0].forks_to_come = request.params.beam_width - 1
 
     def receive(self, sequence: Sequence, row: int, result: StepResult, update: RequestUpdate) -> None:
         self._candidates[sequence.index] = result.beam_candidates[row]
@@ -121,7 +123,7 @@ class BeamFamily(Family):
             else:
                 child = parent
                 child.token_ids.append(token_id)
-                child.index, child.awaits_siblings = index, False
+                child.index, child.awaits_siblings, child.forks_to_come = index, False, 0
             children.setdefault(parent, []).append(child)
             beams[index] = child
         self.sequences = {index: old for index, old in self.sequences.items() if old not in children}

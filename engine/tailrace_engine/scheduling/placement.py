@@ -30,6 +30,7 @@ class Placement:
 
     def add(self, sequence: Sequence) -> None:
         sequence.number = next(self._numbers)
+        sequence.group = sequence.donor.group if sequence.donor else sequence.number
         insort(self.waiting, sequence, key=Sequence.urgency)
 
     def finish(self, sequence: Sequence) -> None:
@@ -92,9 +93,25 @@ class Placement:
                 self.pool.publish(sequence.blocks[place], hashes[place])
         sequence.published_blocks = max(sequence.published_blocks, full_blocks)
 
-    def preempt_for(self, claimant: Sequence) -> Sequence:
-        """Swap out the least urgent running sequence, or drop its KV if there is no room. Returns it."""
-        victim = self.running[-1]
+    def idle_beam(self, claimant: Sequence) -> Sequence | None:
+        """The least urgent sequence that only waits for its siblings, in the claimant's group or behind it.
+
+        One that this step copies a block from is passed over, because that block must not change hands yet.
+        """
+        sources, place = {source for source, _ in self.plan.copies}, claimant.urgency()[:-1]
+        for other in reversed(self.running):
+            if other.urgency()[:-1] < place:
+                break
+            if other.awaits_siblings and sources.isdisjoint(other.blocks):
+                return other
+        return None
+
+    def preempt_for(self, claimant: Sequence, victim: Sequence | None = None) -> Sequence:
+        """Swap out a running sequence, or drop its KV if there is no room. Returns it.
+
+        By default it is the least urgent, or an idle beam of that one's group, whose siblings can then go on.
+        """
+        victim = victim or self.idle_beam(self.running[-1]) or self.running[-1]
         if victim.request.priority > claimant.request.priority:
             self.displaced.add(victim.request.key)
         used = victim.blocks[: self._blocks_for(victim.computed)]

@@ -1,5 +1,7 @@
 """Fills each step's token budget from the running and the waiting sequences, most urgent first."""
 
+from collections import Counter
+
 from tailrace_engine.core_messages import CoreInfo
 from tailrace_engine.scheduling import priorities
 from tailrace_engine.scheduling.budget import budget_for
@@ -58,6 +60,8 @@ class Scheduler:
     def room(self) -> tuple[int, int]:
         """How many more sequences could start soon, and how many prompt tokens they could bring."""
         sequences = self._info.max_seqs - len(self.running) - len(self.waiting)
+        if sequences > 0:
+            sequences -= sum([s.forks_to_come for s in self.running + self.waiting])
         if sequences <= 0:
             return 0, 0
         waiting = sum([s.known - (s.donor_tokens if s.donor else 0) for s in self.waiting])
@@ -67,7 +71,9 @@ class Scheduler:
         return sequences, max(0, min(free, backlog) - waiting)
 
     def _continue_running(self) -> None:
-        for sequence in self.running:  # preemption only shortens the part of the list still ahead
+        for sequence in self.running.copy():
+            if not sequence.blocks:  # It was preempted for an earlier one.
+                continue
             sequence.settled = sequence.computed
             if count := self._budget.allows(sequence):
                 end = sequence.computed + count
@@ -75,18 +81,35 @@ class Scheduler:
                     self._add_span(sequence, count)
 
     def _admit_waiting(self) -> None:
-        place = 0
+        """A group that has begun gets its rows before any later one, so its sequences run together.
+
+        If it cannot have them all, its beams take turns in those that it has. So it never waits for an
+        unrelated sequence to end, and never holds rows that it does not use.
+        """
+        if not self.waiting:
+            return
+        placement, place = self._placement, 0
+        running_groups = {sequence.group for sequence in self.running}
+        kept = Counter({s.urgency()[:-1]: s.forks_to_come for s in self.running if s.forks_to_come})  # rows
         while self._budget.tokens and place < len(self.waiting):
             sequence = self.waiting[place]
+            group = sequence.urgency()[:-1]
             if not sequence.can_start:
+                if sequence.group in running_groups:
+                    kept[group] += 1
                 place += 1
-            elif self._placement.admit(sequence):
+            elif len(placement.free_rows) > sum(kept[g] for g in kept if g < group) and placement.admit(
+                sequence
+            ):
+                running_groups.add(sequence.group)
+                if sequence.forks_to_come:
+                    kept[group] += sequence.forks_to_come
                 if count := self._budget.allows(sequence):
                     self._add_span(sequence, count)
-            elif self.running and all(other.awaits_siblings for other in self.running):  # a deadlock
-                self._placement.preempt_for(sequence)
+            elif victim := placement.idle_beam(sequence):
+                placement.preempt_for(sequence, victim)
             else:
-                priorities.displace_overtaken(self._placement)
+                priorities.displace_overtaken(placement)
                 break
 
     def _add_span(self, sequence: Sequence, count: int) -> None:

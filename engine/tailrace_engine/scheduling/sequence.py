@@ -30,6 +30,7 @@ class Sequence:
     paused: bool = False  # nothing of it may be computed for now
     held: bool = False  # not to be admitted yet, nor any sequence that starts from it
     awaits_siblings: bool = False  # paused until other sequences run, so it must not keep them out
+    forks_to_come: int = 0  # sequences that it will fork into at its first token, which will need rows
     score_from: int | None = None  # the first position whose logits are still wanted, so no cache may skip it
     states_from: int | None = None  # and the same for final hidden states
     donor: "Sequence | None" = None  # whose blocks it starts from
@@ -38,6 +39,7 @@ class Sequence:
 
     # Set by the scheduler.
     number: int = 0
+    group: int = 0  # the number of the first sequence that it descends from by forks
     status: Status = Status.WAITING
     row: int = -1
     blocks: list[int] = field(default_factory=list)
@@ -96,9 +98,9 @@ class Sequence:
             return False
         return not self.steps_in_flight and self.gap > 0
 
-    def urgency(self) -> tuple[int, int, int]:
-        """Lower runs sooner and is preempted later."""
-        return self.request.priority, self.request.arrival_ms, self.number
+    def urgency(self) -> tuple[int, int, int, int]:
+        """Lower runs sooner and is preempted later. A group's sequences stay together in this order."""
+        return self.request.priority, self.request.arrival_ms, self.group, self.number
 
     def hash_blocks(self, count: int, block_size: int) -> list[bytes]:
         """The chained hashes of at least the first `count` blocks."""
