@@ -190,6 +190,19 @@ def test_a_mask_that_allows_every_token_changes_no_beam(rig, logprobs):
     assert content(plain) == content(masked)
 
 
+def test_masked_beams_are_rated_and_ranked_by_the_raw_distribution(rig, reference):
+    allowed, stops = list(range(20, 300, 9)), [29, 38]
+    options = {"beam_width": 9, "allowed_token_ids": allowed, "stop_token_ids": stops, "logprobs": 2}
+    outputs = rig.one(ask(PROMPT, max_tokens=3, **options)).outputs
+    assert len({tuple(output.token_ids) for output in outputs}) == 9
+    for output in outputs:
+        rows = reference(torch.tensor([PROMPT + output.token_ids])).logits[0, len(PROMPT) - 1 : -1]
+        for token, position, row in zip(output.token_ids, output.logprobs, rows.log_softmax(1), strict=True):
+            assert token in allowed
+            assert position[token].logprob == pytest.approx(row[token].item(), abs=1e-4)
+            assert position[token].rank == (row > row[token]).sum() + 1
+
+
 def test_logprobs_are_those_of_the_raw_distribution(rig, reference):
     options = {"temperature": 0.3, "top_k": 2, "logit_bias": {77: 100}, "repetition_penalty": 2}
     [position] = rig.one(ask(PROMPT, max_tokens=1, logprobs=3, **options)).outputs[0].logprobs

@@ -1,24 +1,23 @@
 """From logits to tokens, logprobs and beam candidates, without waiting for the device."""
 
 from collections.abc import Callable
-from math import inf
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from tailrace_engine.core_messages import SamplingParams
+from tailrace_engine.execution.beam_candidates import BeamCandidates
 from tailrace_engine.execution.custom_processors import CustomProcessors
 from tailrace_engine.execution.device import download
 from tailrace_engine.execution.logit_processors import LogitProcessors
-from tailrace_engine.execution.pending_draws import LikeliestCandidates, MaskedCandidates, PendingDraws
+from tailrace_engine.execution.pending_draws import PendingDraws
 from tailrace_engine.execution.row_tables import Column
 from tailrace_engine.scheduling.step_plan import NewRow, StepResult
 from tailrace_kernels.interface import Kernels, SamplingBatch, TopLogprobs
 from tailrace_kernels.staging import upload
 
 LOGIT_ROWS_AT_ONCE = 64
-"""Bounds the memory that prompt logprobs and beam candidates take."""
+"""Bounds the memory that prompt logprobs take."""
 
 
 class Sampler:
@@ -80,17 +79,26 @@ class Sampler:
         self._pending.rows, self._pending.token_ids = keys, download(drawn)
 
         places_by_k: dict[int, list[int]] = {}
+        beams: dict[int, list[int]] = {}  # the places of each request's, by the identity of its options
         for place in with_logprobs:
-            row = rows[place]
-            params = self._params[row]
+            params = self._params[rows[place]]
             if params.beam_width:
-                self._offer_candidates(row, raw[place : place + 1], logits[place : place + 1])
+                beams.setdefault(id(params), []).append(place)
             elif params.logprobs is not None:
                 places_by_k.setdefault(params.logprobs, []).append(place)
+
+        def pick(places: list[int]) -> slice | Tensor:
+            return slice(None) if len(places) == len(rows) else upload(places, np.int64, self._device)
+
         for k, places in places_by_k.items():
-            picked = slice(None) if len(places) == len(rows) else upload(places, np.int64, self._device)
+            picked = pick(places)
             top = self._top_logprobs(raw[picked], chosen[picked], k)
             self._pending.logprobs.append(([keys[place] for place in places], top))
+        for places in beams.values():
+            picked, params = pick(places), self._params[row := rows[places[0]]]
+            masked = logits[picked] if self._processors.is_active[row] or params.grammar else None
+            candidates = BeamCandidates(self._kernels, params, raw[picked], masked, chosen[picked])
+            self._pending.candidates.append(([rows[place] for place in places], candidates))
 
     def _apply_custom(self, rows: list[int], lengths: Column, logits: Tensor) -> None:
         for place, row in enumerate(rows):
@@ -98,23 +106,6 @@ class Sampler:
                 token_ids = self._tokens[row, self._params[row].blank_tokens : lengths[place]]
                 if failure := self._custom[row].apply(logits[place], token_ids):
                     self._pending.failures[row] = failure
-
-    def _offer_candidates(self, row: int, raw: Tensor, masked: Tensor) -> None:
-        """A beam's likeliest allowed tokens: enough to fill every beam even if each ending is among them."""
-        params = self._params[row]
-        count = min(raw.shape[1], params.beam_width + len(params.eos_token_ids | params.stop_token_ids))
-        any_token = torch.zeros(1, dtype=torch.int32, device=self._device)
-        if not self._processors.is_active[row] and params.grammar is None:  # one pass rates them all
-            k = params.logprobs or 0
-            top = self._top_logprobs(raw, any_token, max(count, k))
-            self._pending.candidates.append((row, LikeliestCandidates(top, count, k)))
-            return
-        best = self._kernels.top_logprobs(masked, any_token, count)
-        for start in range(1, 1 + count, LOGIT_ROWS_AT_ONCE):
-            part = slice(start, start + LOGIT_ROWS_AT_ONCE)
-            token_ids, allowed = best.token_ids[0, part].clamp(min=0), best.logprobs[0, part] > -inf
-            top = self._top_logprobs(raw.repeat(len(token_ids), 1), token_ids, params.logprobs or 0)
-            self._pending.candidates.append((row, MaskedCandidates(top, download(allowed))))
 
     def _top_logprobs(self, logits: Tensor, chosen: Tensor, k: int) -> TopLogprobs:
         return TopLogprobs(*map(download, self._kernels.top_logprobs(logits, chosen, k)))
