@@ -29,6 +29,21 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     paused: bool = False
     adapters: list[str] = []
     """Those named at its start. Any that calls have loaded belong to the queue."""
+    digest: str = ""
+    """Only in the stored record: the part of a folder's revision after the plus sign."""
+
+
+def encode_worker(worker: WorkerInfo) -> bytes:
+    """The digest has a field of its own, so that a record without one can match on the rest."""
+    revision, _, digest = worker.revision.partition("+")
+    return msgspec.json.encode(msgspec.structs.replace(worker, revision=revision, digest=digest))
+
+
+def decode_worker(record: bytes) -> WorkerInfo:
+    worker = msgspec.json.decode(record, type=WorkerInfo)
+    if worker.digest:
+        worker.revision, worker.digest = f"{worker.revision}+{worker.digest}", ""
+    return worker
 
 
 async def live_workers(redis: Redis, keys: QueueKeys) -> list[WorkerInfo]:
@@ -38,9 +53,7 @@ async def live_workers(redis: Redis, keys: QueueKeys) -> list[WorkerInfo]:
 
 async def workers_alive_at(redis: Redis, keys: QueueKeys, now: int) -> list[WorkerInfo]:
     records = (record.partition(b" ") for record in cast(list[bytes], await redis.hvals(keys.workers)))
-    workers = [
-        msgspec.json.decode(info, type=WorkerInfo) for lapses_at, _, info in records if int(lapses_at) > now
-    ]
+    workers = [decode_worker(info) for lapses_at, _, info in records if int(lapses_at) > now]
     return sorted(workers, key=lambda worker: worker.name)
 
 

@@ -18,6 +18,7 @@ for i = 1, #records, 2 do
   else
     local other = cjson.decode(other_info)
     if other.model ~= own.model or other.revision ~= own.revision then return other_info end
+    if (other.digest or '') ~= '' and own.digest ~= '' and other.digest ~= own.digest then return other_info end
   end
 end
 

@@ -6,7 +6,9 @@
 local LAST_CLAIM = KEYS[26] -- list: the caller's latest token and tickets, in case the reply is lost
 local token = ARGV[2] -- random, and the same only when a call is repeated
 local worker = ARGV[3]
-local model = ARGV[4] -- name and revision
+-- ARGV[4] is name@revision. A folder's revision ends in +digest, which a request's state may lack.
+local digest = string.match(ARGV[4], '%+%x+$') or ''
+local model = string.sub(ARGV[4], 1, -#digest - 1)
 local free_slots = tonumber(ARGV[5])
 local free_tokens = tonumber(ARGV[6])
 local free_endings = tonumber(ARGV[7])
@@ -89,9 +91,10 @@ local function judge(state)
     write_state(state, 'verdict', code)
   elseif not length then
     write_state(state, 'verdict', 'failed', 'reason', 'the key ' .. PROGRESS_PREFIX .. id .. ' is not a list')
-  elseif length > 0 and state.model ~= model then
+  elseif length > 0 and (state.model ~= model or (state.digest or digest) ~= digest) then
     write_state(state, 'verdict', 'model_changed', 'reason',
-      'the request was begun by ' .. tostring(state.model) .. ', and the queue now serves ' .. model)
+      'the request was begun by ' .. tostring(state.model) .. (state.digest or '') ..
+      ', and the queue now serves ' .. ARGV[4])
   end
 end
 
@@ -101,6 +104,7 @@ local function grant(state)
   write_state(state, 'status', 'running', 'worker', worker, 'token', token, 'commit', 0)
   if not state.verdict then
     write_state(state, 'attempts', tonumber(state.lapses or 0) + 1, 'model', model)
+    if digest ~= '' then write_state(state, 'digest', digest) end
   end
   local entry = tonumber(state.size) <= INLINE_ENTRY_BYTES and redis.call('XRANGE', REQUESTS, entry_id, entry_id)[1]
   claimed_bytes = claimed_bytes + state.size

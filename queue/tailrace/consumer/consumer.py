@@ -20,7 +20,7 @@ from tailrace.consumer.strays import Stray, judge_stray
 from tailrace.errors import RedisAccessError, RequestError, TailraceError
 from tailrace.keys import QueueKeys
 from tailrace.messages import Result
-from tailrace.presence import WorkerInfo
+from tailrace.presence import WorkerInfo, decode_worker, encode_worker
 from tailrace.redis_io.connection import LONGEST_BLOCK_MS, REDIS_ERRORS, connect, explain
 from tailrace.redis_io.retrying import Retrying
 from tailrace.redis_io.streams import STREAM_START, fetch_entry
@@ -197,9 +197,9 @@ class Consumer:
         return stray, await self._retrying(attempt)
 
     async def _record(self, worker: WorkerInfo, *, lifetime_ms: int) -> None:
-        arguments = [self._instance, msgspec.json.encode(worker), lifetime_ms]
+        arguments = [self._instance, encode_worker(worker), lifetime_ms]
         if reply := await self._announce.run(self._redis, [self.keys.workers], arguments):
-            other = msgspec.json.decode(reply, type=WorkerInfo)
+            other = decode_worker(reply)
             raise TailraceError(
                 f"queue '{self.keys.queue}' serves {other.model} at revision {other.revision} (worker "
                 f"{other.name}), not {worker.model} at revision {worker.revision}: use another --queue, or "
