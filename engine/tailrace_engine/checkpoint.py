@@ -1,13 +1,14 @@
 """Finding a model's files, on the hub or in a folder."""
 
-import hashlib
+import glob
 import json
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 import msgspec
 
 from tailrace.errors import TailraceError
+from tailrace_engine.folder_revision import folder_revision
 
 T = TypeVar("T")
 
@@ -15,17 +16,21 @@ SPEECH_MODEL_TYPE = "whisper"
 
 _WANTED_FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
 _WANTED_FILES += ["[0-9]_*/config.json", "[0-9]_*/model.safetensors"]  # sentence-transformers' modules
-_SAMPLES_PER_FILE = 64
-_SAMPLE_BYTES = 4096
+_VOCABULARY_FILES = ["vocab.txt", "*.model", "*.tiktoken"]  # A tokenizer.json takes their place.
+_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+# A checkpoint may lack any of these, so one that was merely not downloaded would change its output unnoticed.
+POOLING_FILES = ("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
+_OPTIONAL_FILES = ("tokenizer_config.json", "generation_config.json", *POOLING_FILES)
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
-    """`revision` is the hub's commit, or a fingerprint of a local folder's files."""
+    """`revision` is the hub's commit, or a digest of a local folder's files."""
 
     name: str
     revision: str
     folder: str
     trusted: bool = False  # its Python files may be run
+    unconfirmed: tuple[str, ...] = ()  # Optional files that are not cached, and that the hub may have.
 
     @property
     def model_type(self) -> Any:
@@ -34,6 +39,26 @@ class Checkpoint(msgspec.Struct, frozen=True):
     @property
     def hears_speech(self) -> bool:
         return bool(self.model_type == SPEECH_MODEL_TYPE)
+
+    @property
+    def architecture(self) -> str:
+        match self.read_json("config.json").get("architectures"):
+            case [str(name), *_]:
+                return name
+        return ""
+
+    @property
+    def is_language_model(self) -> bool:
+        return self.architecture.endswith(_LANGUAGE_MODELS)
+
+    def confirm(self, *file_names: str) -> None:
+        """Refuse to go on unless each file is either here or known not to exist."""
+        if unknown := [name for name in file_names if name in self.unconfirmed]:
+            raise TailraceError(
+                f"cannot confirm whether {self.name!r} has {', '.join(unknown)}, on which its output "
+                "depends: the cached copy is partial, and the hub is out of reach. Start once with access to "
+                f"the hub and without HF_HUB_OFFLINE, or run `hf download {self.name}`"
+            )
 
     def read_json(self, file_name: str) -> dict[str, Any]:
         """The settings in one of the checkpoint's files; none if it has no such file."""
@@ -63,15 +88,23 @@ def resolve(model: str, revision: str | None = None, trusted: bool = False) -> C
     if path.is_dir():
         if revision is not None:
             raise TailraceError(f"--revision applies to hub models, and {model!r} is a local folder")
-        checkpoint = Checkpoint(path.resolve().name, _fingerprint(path, wanted), str(path.resolve()), trusted)
+        folder = path.resolve()
+        files = _matching(folder, [*wanted, *_further_files(folder, trusted)])
+        revision = folder_revision(folder, _matching(folder, wanted), files)
+        checkpoint = Checkpoint(folder.name, revision, str(folder), trusted)
     elif model.startswith((".", "/", "~")) or path.exists():
         raise TailraceError(f"model {model!r} is not a folder; give a checkpoint's folder or a hub name")
     else:
         folder = download(model, revision, "config.json", wanted)
-        checkpoint = Checkpoint(model, folder.name, str(folder), trusted)
+        if further := _further_files(folder, trusted):
+            download(model, folder.name, "config.json", [*wanted, *further])
+        checkpoint = Checkpoint(model, folder.name, str(folder), trusted, _unconfirmed(model, folder.name))
     for pattern in ("config.json", "*.safetensors"):
         if not any(Path(checkpoint.folder).glob(pattern)):
             raise TailraceError(f"model {model!r} has no {pattern}; use a checkpoint saved by transformers")
+    checkpoint.confirm("tokenizer_config.json")
+    if checkpoint.is_language_model:
+        checkpoint.confirm("generation_config.json")
     return checkpoint
 
 
@@ -95,17 +128,34 @@ def download(model: str, revision: str | None, config: str, patterns: list[str])
         ) from error
 
 
-def _fingerprint(folder: Path, wanted: list[str]) -> str:
-    """The same for copies of a checkpoint on any host. Weights are sampled, to keep start-up quick."""
-    digest = hashlib.sha256()
-    for path in sorted({path for pattern in wanted for path in folder.glob(pattern)}):
-        try:
-            size = path.stat().st_size
-            digest.update(f"{path.name}:{size}".encode())
-            with path.open("rb") as file:
-                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_PER_FILE)):
-                    file.seek(offset)
-                    digest.update(file.read(_SAMPLE_BYTES))
-        except OSError as error:
-            raise TailraceError(f"cannot read {path}: {error.strerror}") from error
-    return "local-" + digest.hexdigest()[:16]
+def _further_files(folder: Path, trusted: bool) -> list[str]:
+    """Patterns of the files that a checkpoint needs besides the usual ones, going by those in `folder`."""
+    shards = read_json(folder / "model.safetensors.index.json", dict).get("weight_map")
+    names = set(map(str, shards.values())) if isinstance(shards, dict) else set()
+    for module in read_json(folder / "modules.json", list):
+        if isinstance(module, dict) and module.get("path"):
+            names |= {f"{module['path']}/{name}" for name in ("config.json", "model.safetensors")}
+    paths = [PurePosixPath(name) for name in sorted(names)]
+    patterns = [glob.escape(str(p)) for p in paths if p.parts and not (p.is_absolute() or ".." in p.parts)]
+    if trusted or not (folder / "tokenizer.json").exists():  # A checkpoint's own code may read any of them.
+        patterns += _VOCABULARY_FILES
+    if (folder / "additional_chat_templates").is_dir():
+        patterns.append("additional_chat_templates/*.jinja")
+    return patterns
+
+
+def _matching(folder: Path, patterns: list[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if not path.is_dir()})
+
+
+def _unconfirmed(model: str, commit: str) -> tuple[str, ...]:
+    """Without the hub or its list of files, a download gives whatever other programs left in the cache."""
+    from huggingface_hub import get_cached_repo_tree, try_to_load_from_cache
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    try:
+        get_cached_repo_tree(model, revision=commit)
+    except CachedRepoTreeNotFoundError:
+        # The cache also records the files that were asked for and do not exist.
+        return tuple(n for n in _OPTIONAL_FILES if try_to_load_from_cache(model, n, revision=commit) is None)
+    return ()

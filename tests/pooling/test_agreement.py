@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from transformers import AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.adapters import save_random_adapter
 from tailrace import Request, RequestError, TailraceError
@@ -21,7 +21,7 @@ from tests.pooling.conftest import (
     save_random,
     states_of,
 )
-from tests.support.checkpoints import EOS
+from tests.support.checkpoints import EOS, reference_cache
 from tests.support.engines import Rig, ask
 from tests.support.interpreter import DEVICE, quiet_interpreter
 
@@ -31,7 +31,7 @@ REAL_TEXTS = [*TEXTS, "", "  Ünïcode\tand CAPITALS\n", LONG, " " * 20_000 + "f
 
 def test_real_embeddings_match_sentence_transformers():
     rig = Rig(EMBEDDER)
-    expected = SentenceTransformer(rig.checkpoint.folder, device="cpu").encode(REAL_TEXTS)
+    expected = SentenceTransformer(EMBEDDER, device="cpu", cache_folder=reference_cache()).encode(REAL_TEXTS)
     found = pool(rig, inputs=REAL_TEXTS, pooling={"truncate": True}).pooled
     assert (found * expected).sum(1).min() >= 0.9999
     assert_close(found, expected)
@@ -44,7 +44,7 @@ def test_real_embeddings_match_sentence_transformers():
 
 def test_real_scores_match_sentence_transformers():
     rig = Rig(RERANKER)
-    reference = CrossEncoder(rig.checkpoint.folder, device="cpu")
+    reference = CrossEncoder(RERANKER, device="cpu", cache_folder=reference_cache())
     for query, documents in (
         ("Where does the water go?", [*TEXTS, LONG]),
         (LONG[:1500], ["wheel", LONG[7:1400]]),
@@ -52,6 +52,16 @@ def test_real_scores_match_sentence_transformers():
         expected = reference.predict([(query, document) for document in documents])
         found = pool(rig, query=query, documents=documents, pooling={"truncate": True}).pooled
         assert_close(found[:, 0], expected)
+
+
+def test_a_real_classifier_whose_vocabulary_is_a_vocab_txt_matches_transformers():
+    name, cache = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", reference_cache()
+    texts = ["I loved this wonderful film.", "A dull, endless mess."]
+    result = pool(Rig(name), inputs=texts)
+    assert [result.labels[best] for best in result.pooled.argmax(1)] == ["POSITIVE", "NEGATIVE"]
+    inputs = AutoTokenizer.from_pretrained(name, cache_dir=cache)(texts, padding=True, return_tensors="pt")
+    reference = AutoModelForSequenceClassification.from_pretrained(name, cache_dir=cache)
+    assert_close(result.pooled, reference(**inputs).logits.softmax(1).detach())
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,13 @@ TRAINING_TEXT = [
 ]
 
 
+def reference_cache():
+    """Where references download to. In the product's cache they would supply files that it fails to fetch."""
+    from huggingface_hub import constants
+
+    return str(Path(constants.HF_HOME, "references"))
+
+
 def save_tokenizer(folder):
     """Byte-level BPE that adds a BOS, so random tokens give broken UTF-8 as well as words."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers

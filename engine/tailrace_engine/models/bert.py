@@ -23,6 +23,9 @@ _DISTILBERT_KEYS = {
     "activation": "hidden_act",
 }
 _OLD_NORM_NAMES = {"weight": "gamma", "bias": "beta"}
+_BODY = ("embeddings.", "encoder.", "transformer.", "pooler.")
+_PRETRAINING_HEADS = ("cls.", "lm_head.", "vocab_transform.", "vocab_layer_norm.", "vocab_projector.")
+_CLASSIFIER_HEADS = ("classifier.", "pre_classifier.")
 
 
 class _Config(msgspec.Struct):
@@ -60,6 +63,7 @@ class Bert:
         self.context_limit = config.max_position_embeddings - first_position
         words = "embeddings.word_embeddings.weight"
         prefix = next((name.removesuffix(words) for name in files.unread if name.endswith(words)), "")
+        _check_heads(checkpoint, [name.removeprefix(prefix) for name in files.unread])
 
         def table(name: str, rows: int) -> PackedWeight:
             return kernels.pack(
@@ -128,6 +132,20 @@ def _read_config(checkpoint: Checkpoint) -> _Config:
             f"{checkpoint.name!r} has {oddity}, and only a plain {config.model_type} is served"
         )
     return config
+
+
+def _check_heads(checkpoint: Checkpoint, tensor_names: list[str]) -> None:
+    """A config.json may name no architecture, or a plain one, for weights that end in some other head."""
+    if checkpoint.read_json_list("modules.json"):  # It declares all that follows the encoder.
+        return
+    known: tuple[str, ...] = (*_BODY, *_PRETRAINING_HEADS)
+    if checkpoint.architecture.endswith("ForSequenceClassification"):
+        known += _CLASSIFIER_HEADS
+    if others := [name for name in tensor_names if not name.startswith(known)]:
+        raise TailraceError(
+            f"{checkpoint.name!r} has a head that is not served, with the tensor {min(others)!r}: use an "
+            "embedding model, or a sequence classifier whose config.json names it in architectures"
+        )
 
 
 def _names(model_type: str, prefix: str) -> EncoderNames:

@@ -50,6 +50,8 @@ class PoolingReader:
     ) -> PoolingRequest:
         settings, task, pooling = self._settings, self.task_of(request, info), request.pooling or Pooling()
         _check_fields(request, task)
+        if settings.refusal:
+            raise RequestError("unsupported", settings.refusal)
         if task == "classify" and not settings.labels:
             raise RequestError("unsupported", "task classify needs a model for sequence classification")
         uses_labels = task != "embed" and bool(settings.labels)

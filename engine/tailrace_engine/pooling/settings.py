@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from tailrace.errors import TailraceError
-from tailrace_engine.checkpoint import Checkpoint
+from tailrace_engine.checkpoint import POOLING_FILES, Checkpoint
 
 ENCODER_TYPES = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert")
 # By name in a request: the name in sentence-transformers, and the end of its flag in older files.
@@ -18,6 +18,8 @@ POOLING_TYPES = {
     "weighted_mean": ("weightedmean", "weightedmean_tokens"),
     "mean_sqrt_length": ("mean_sqrt_len_tokens", "mean_sqrt_len_tokens"),
 }
+# An encoder that was saved with a pretraining head is a base model, and embeds.
+_SERVED_HEADS = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
 _ACTIVATIONS = ("Identity", "Sigmoid", "Tanh", "ReLU")
 _TRANSFORMER_FILES = ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
 _NOT_REPRODUCED = (
@@ -40,6 +42,7 @@ class _Module(msgspec.Struct):
 
 
 class PoolingSettings(msgspec.Struct, kw_only=True):
+    refusal: str = ""  # Why a model that still generates text cannot pool.
     model_type: str = ""
     is_encoder: bool = False
     pad_token_id: int | None = None
@@ -67,6 +70,12 @@ def is_encoder(checkpoint: Checkpoint) -> bool:
 def read_pooling_settings(checkpoint: Checkpoint) -> PoolingSettings:
     """Raises `TailraceError` for what would not be reproduced."""
     try:
+        checkpoint.confirm(*_decisive_files(checkpoint))
+    except TailraceError as error:
+        if not checkpoint.is_language_model:
+            raise
+        return PoolingSettings(refusal=str(error))
+    try:
         settings = _read(checkpoint)
         return msgspec.convert(msgspec.to_builtins(settings), PoolingSettings, strict=False)
     except (msgspec.ValidationError, AttributeError, TypeError, LookupError, ValueError) as error:
@@ -82,10 +91,15 @@ def activation_name(torch_class: str) -> str:
     return name.lower()
 
 
+def _decisive_files(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """Without a modules.json, sentence-transformers reads none of its other files."""
+    return POOLING_FILES if checkpoint.read_json_list("modules.json") else ("modules.json",)
+
+
 def _read(checkpoint: Checkpoint) -> PoolingSettings:
     config = checkpoint.read_json("config.json")
     library = checkpoint.read_json("config_sentence_transformers.json")
-    architecture = (config.get("architectures") or [""])[0]
+    architecture = checkpoint.architecture
     classifies = architecture.endswith("ForSequenceClassification")
     is_headless = architecture.endswith("Model") and not architecture.endswith("HeadModel")
     encoder = is_encoder(checkpoint)
@@ -108,6 +122,8 @@ def _read(checkpoint: Checkpoint) -> PoolingSettings:
         _read_classifier(config, library, settings)
     if modules := checkpoint.read_json_list("modules.json"):
         _read_modules(checkpoint, msgspec.convert(modules, list[_Module]), settings)
+    elif encoder and architecture and not architecture.endswith(_SERVED_HEADS):
+        raise _refusal(f"the head of a {architecture}", "use an embedding model or a sequence classifier")
     return settings
 
 

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from tailrace.errors import RequestError, TailraceError
@@ -32,6 +33,7 @@ class Tokenizer:
         self._backend.no_padding()
         self._backend.no_truncation()
         added = self._backend.get_added_tokens_decoder()
+        _check_vocabulary(checkpoint, self.pretrained, self._backend.get_vocab_size() - len(added))
         self.special_token_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.longest_token = max(map(len, self._backend.get_vocab()), default=1)  # in characters
         decoder = str(self._backend.decoder)
@@ -60,6 +62,18 @@ class Tokenizer:
         lead_in: str = self._backend.decode(self._lead_in, skip_special_tokens=False)
         text: str = self._backend.decode([*self._lead_in, token_id], skip_special_tokens=False)
         return text.removeprefix(lead_in).encode()
+
+
+def _check_vocabulary(checkpoint: Checkpoint, pretrained: Any, ordinary_tokens: int) -> None:
+    """When a tokenizer's files are missing, transformers makes one up from the special tokens."""
+    names = [name for key, name in pretrained.vocab_files_names.items() if key != "tokenizer_file"]
+    missing = [name for name in names if not Path(checkpoint.folder, name).exists()]
+    lacks_merges = "merges.txt" in missing and not Path(checkpoint.folder, "tokenizer.json").exists()
+    if ordinary_tokens <= 1 or lacks_merges:  # Some classes put in a token for the space.
+        others = f", or else {' and '.join(names)}" if names else ""
+        raise TailraceError(
+            f"the tokenizer of {checkpoint.name!r} has no vocabulary: it needs a tokenizer.json{others}"
+        )
 
 
 def check_unicode(text: str, field: str) -> None:
