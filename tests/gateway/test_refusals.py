@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -15,10 +16,12 @@ from tailrace import AsyncClient, Request, RequestError, TailraceError
 from tailrace.gateway.access import Access
 from tailrace.gateway.admission import Admission
 from tailrace.gateway.bodies import read_json
-from tailrace.gateway.exchange import failure_response
+from tailrace.gateway.errors import failure_response
 from tailrace.gateway.options import GatewayOptions
 from tailrace.keys import QueueKeys
+from tailrace.messages import Failure, Result
 from tailrace.producer.link import Link
+from tailrace.wire.results import encode_result
 from tests.gateway.rig import CHAT, COMPLETIONS, HELLO, GatewayProcess, error_of
 from tests.support.redis import RedisServer, wait_until
 from tests.support.workers import REPOSITORY
@@ -33,7 +36,7 @@ GOOD = {"model": "stand-in", "messages": HELLO, "max_tokens": 1}
         (b"", JSON, (400, "invalid_request"), "not valid JSON"),
         (b"[]", JSON, (400, "invalid_request"), "JSON object"),
         (b'{"model": "\xff"}', JSON, (400, "invalid_request"), "UTF-8"),
-        (b'{"model": "\\ud800"}', JSON, (400, "invalid_request"), "not valid JSON"),
+        (b'{"model": "\\ud80"}', JSON, (400, "invalid_request"), "not valid JSON"),
         (b'{"seed": 1e999}', JSON, (400, "invalid_request"), "not valid JSON"),
         ("{}".encode("utf-16"), JSON, (400, "invalid_request"), "UTF-16"),
         (b"[" * 5000, JSON, (400, "too_large"), "nesting"),
@@ -57,7 +60,7 @@ async def test_a_body_that_stalls_is_408(monkeypatch):
     scope = {"type": "http", "headers": [(b"content-type", b"application/json")]}
     with pytest.raises(RequestError) as refusal:
         await read_json(HttpRequest(scope, asyncio.Future), 100)
-    assert failure_response(refusal.value).status_code == 408
+    assert failure_response(refusal.value, "id").status_code == 408
 
 
 def test_other_urls_and_methods_answer_in_the_same_shape(http):
@@ -113,6 +116,73 @@ def test_an_empty_key_variable_does_not_mean_no_keys(monkeypatch):
     monkeypatch.setenv("TAILRACE_API_KEY", "")
     with pytest.raises(TailraceError, match="TAILRACE_API_KEY is empty"):
         Access(GatewayOptions(), True)
+
+
+def test_beyond_loopback_it_needs_keys_or_to_be_told_to_serve_everyone():
+    with pytest.raises(TailraceError, match=r"no API keys.*--allow-anonymous"):
+        Access(GatewayOptions(host="0.0.0.0"), False)
+    assert Access(GatewayOptions(api_key=("ada:one",)), False).needs_key
+    assert Access(GatewayOptions(allow_anonymous=True), False).tenant_of({"host": "llm.test"}) is None
+
+
+@pytest.mark.parametrize(
+    ("sent", "read"),
+    [
+        ("Nice day \ud83d", "Nice day \ufffd"),
+        ("\ude42\ud83d\U0001f642\u00e9\n\ud83d!", "\ufffd\ufffd\U0001f642\u00e9\n\ufffd!"),
+        ("\\ud83d \\\ud83d", "\\ud83d \\\ufffd"),
+    ],
+    ids=["at the end", "beside a pair", "after a backslash"],
+)
+def test_half_a_surrogate_pair_reads_as_the_replacement_character(http, sent, read):
+    body = json.dumps({"model": "stand-in", "prompt": sent, "echo": True, "max_tokens": 1})
+    assert http.post(COMPLETIONS, content=body, headers=JSON).json()["choices"][0]["text"].startswith(read)
+
+
+def test_every_reply_has_an_id_under_which_the_log_has_the_cause(gateway, http):
+    refusals = {
+        "invalid_request": http.post(CHAT, json=GOOD | {"temperature": -1}),
+        "model_not_found": http.post(CHAT, json=GOOD | {"model": "none"}),
+        "invalid_api_key": http.get("/v1/models", headers={"Authorization": "Bearer wrong"}),
+        "unknown_url": http.get("/v1/nothing"),
+        "method_not_allowed": http.get(CHAT),
+    }
+    for code, reply in refusals.items():
+        error = reply.json()["error"]
+        (line,) = (line for line in gateway.logged("refused") if line["id"] == reply.headers["x-request-id"])
+        assert (line["id"], line["code"], line["message"]) == (error["request_id"], code, error["message"])
+    others = [http.get(path) for path in ("/v1/models", "/v1/models/tiny", "/healthz", "/readyz")]
+    assert len({reply.headers["x-request-id"] for reply in [*others, *refusals.values()]}) == 9
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_error_names_the_one_prompt_of_several_that_failed(site, http, stream):
+    body = {"model": "stand-in", "prompt": [[5], [10**6]], "max_tokens": 1, "stream": stream}
+    last = http.post(COMPLETIONS, json=body).text.strip().rpartition("data: ")[2]
+    assert site.outcome("stand-in", json.loads(last)["error"]["request_id"]) == "invalid_request"
+
+
+@pytest.mark.parametrize(("code", "status", "tries"), [("failed", 500, 1), ("model_changed", 503, 2)])
+def test_openais_client_sends_a_call_again_only_where_that_can_help(site, code, status, tries):
+    keys, seen = QueueKeys(queue=f"retried-{code}"), []
+    last = encode_result(Result(finished=True, error=Failure(code, "it ended")), as_json=False)
+
+    def fail_what_has_come():
+        for _, fields in site.call("XRANGE", keys.requests, "-", "+")[len(seen) :]:
+            seen.append(fields[b"id"].decode())
+            site.call("XADD", keys.results(seen[-1]), "*", "body", last[b"body"])
+        return call.done()
+
+    with (
+        ThreadPoolExecutor() as pool,
+        GatewayProcess(site.url, f"--queue={keys.queue}") as gateway,
+        gateway.client() as client,
+    ):
+        create = client.with_options(max_retries=1).chat.completions.create
+        call = pool.submit(create, model=keys.queue, messages=HELLO)
+        wait_until(fail_what_has_come)
+    assert (call.exception().status_code, len(seen)) == (status, tries)
+    assert call.exception().request_id == seen[-1]
 
 
 def test_without_keys_a_loopback_gateway_answers_only_to_its_own_names():

@@ -31,6 +31,11 @@ class Access:
             if self._tenants.setdefault(_digest(key), tenant) != tenant:
                 raise TailraceError(f"{place} repeats the key of another tenant")
         self.needs_key = bool(self._tenants)
+        if not (is_on_loopback or self.needs_key or options.allow_anonymous):
+            raise TailraceError(
+                f"--host {excerpt(options.host)} has no API keys, so anyone who can reach it could use the "
+                "models: give --api-keys-file or TAILRACE_API_KEY, or --allow-anonymous to serve everyone"
+            )
         self._checks_host = is_on_loopback and not self.needs_key
         self._host_names = {name.lower() for name in ("localhost", options.host, *options.allow_host)}
 

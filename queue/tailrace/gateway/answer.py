@@ -72,7 +72,9 @@ class Answer:
         try:
             for number, id in enumerate(self._ids):
                 async for delta in self.queue.client.follow(id):
-                    self._has_failed = delta.error is not None
+                    if delta.error is not None:
+                        self._has_failed = True
+                        continue  # The stream raises the error next, with the request's id.
                     was_behind = events.is_behind
                     data = events.frame(writer.chunks(number, delta))
                     # Having caught up, a stream that was picked up is owed its headers, even with no event.

@@ -10,8 +10,8 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from tailrace.errors import RequestError
+from tailrace.openai_format.json_bodies import decode_body
 from tailrace.safe_text import excerpt
-from tailrace.wire.nesting import MAX_DEPTH, MAX_VALUES, check_json
 
 _UPLOAD_SECONDS = 60
 _MAX_FORM_FIELDS = 64
@@ -23,9 +23,8 @@ async def read_json(request: Request, max_bytes: int) -> Any:
     data = b"".join([piece async for piece in _pieces(request, max_bytes)])
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise RequestError("invalid_request", "the body is UTF-16: send it as UTF-8")
-    check_json(data, MAX_DEPTH, MAX_VALUES)
     try:
-        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
+        return decode_body(data.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         problem = excerpt(str(error), 200)
         raise RequestError("invalid_request", f"the body is not valid JSON in UTF-8: {problem}") from None

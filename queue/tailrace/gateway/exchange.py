@@ -4,15 +4,13 @@ import asyncio
 import time
 from typing import Any
 
-import msgspec
 import structlog
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tailrace.errors import RedisAccessError, RequestError, TailraceError
 from tailrace.gateway.answer import Answer
-from tailrace.gateway.logs import log_failure
-from tailrace.openai_format import error_response
+from tailrace.gateway.errors import failure_response, log_fields
 from tailrace.redis_io.cancellation import end_tasks
 
 log = structlog.get_logger()
@@ -24,14 +22,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 _DISCONNECTED = 499
-
-
-def failure_response(error: Exception) -> Response:
-    log_failure(error)
-    status, body = error_response(error)
-    return Response(msgspec.json.encode(body), status, _ERROR_HEADERS.get(status), "application/json")
 
 
 class OpenCalls:
@@ -68,12 +59,12 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, answer = send, self._answer
-        status = _DISCONNECTED
+        status, cause = _DISCONNECTED, {}
         try:
             outcome = await self._outcome(receive)
             if outcome is not None:
                 if isinstance(outcome, Exception):
-                    response = failure_response(outcome)
+                    response, cause = failure_response(outcome, answer.id), log_fields(outcome)
                     last = b"data: %s\n\n" % response.body
                 else:
                     response, last = Response(outcome, 200, answer.headers, "application/json"), outcome
@@ -81,12 +72,12 @@ class Exchange(Response):
                 if self._is_streaming or (answer.call.stream and status == 200):
                     await self._emit(last, is_last=True)
                 else:
-                    response.headers["x-request-id"] = answer.id
+                    response.headers.setdefault("x-request-id", answer.id)
                     await response(scope, receive, send)
         finally:
             seconds = round(time.monotonic() - self._began_at, 3)
-            queue = answer.queue.keys.queue
-            log.info("call", id=answer.id, queue=queue, tenant=answer.tenant, status=status, seconds=seconds)
+            caller = {"queue": answer.queue.keys.queue, "tenant": answer.tenant}
+            log.info("call", id=answer.id, **caller, status=status, seconds=seconds, **cause)
             try:
                 await answer.settle(client_has_id=self._is_streaming)
             except RedisAccessError as error:

@@ -1,4 +1,4 @@
-"""The gateway's log, on standard error. It never holds a caller's text or key."""
+"""The gateway's log, on standard error. It never holds a prompt, an output or a key."""
 
 import asyncio
 import logging
@@ -26,15 +26,15 @@ def configure_logs(level: str) -> None:
     server_log.propagate = False
 
 
-def log_failure(error: BaseException) -> None:
+def log_failure(error: BaseException, request_id: str | None = None) -> None:
     """For a failure whose cause the caller is not told."""
     if isinstance(error, RequestError | QueueFullError):
         return
     if isinstance(error, TailraceError):
-        log.warning("call_failed", cause=str(error))
+        log.warning("call_failed", id=request_id, cause=str(error))
     else:
         places = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)]
-        log.error("internal_error", type=type(error).__name__, places=places)
+        log.error("internal_error", id=request_id, type=type(error).__name__, places=places)
 
 
 class _ServerMessages(logging.Handler):

@@ -48,6 +48,9 @@ class GatewayOptions:
     api_keys_file: Path | None = None
     """A file with TENANT:KEY on each line."""
 
+    allow_anonymous: Annotated[bool, Parameter(negative="")] = False
+    """Serve without keys on an address other than loopback, to anyone who can reach it."""
+
     allow_host: Repeatable = ()
     """Another name by which a gateway on loopback with no keys may be called. Repeatable."""
 

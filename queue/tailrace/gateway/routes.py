@@ -17,7 +17,8 @@ from tailrace.gateway.access import Access
 from tailrace.gateway.answer import Answer, request_ids
 from tailrace.gateway.bodies import read_form, read_json
 from tailrace.gateway.durable import Place, Record, Records, digest_of
-from tailrace.gateway.exchange import Exchange, OpenCalls, failure_response
+from tailrace.gateway.errors import failure_response, log_fields
+from tailrace.gateway.exchange import Exchange, OpenCalls
 from tailrace.gateway.options import GatewayOptions
 from tailrace.gateway.queues import Queues
 from tailrace.openai_format import FORM_PATHS, JSON_PATHS, RERANK_PATH, AnyCall, read_call, unknown_url
@@ -59,13 +60,11 @@ class Routes:
             tenant = None
             try:
                 tenant = self._access.tenant_of(request.headers)
-                return await handler(request, tenant)
+                return _with_id(await handler(request, tenant), request)
             except ClientDisconnect:
                 return Response(status_code=400)
             except Exception as error:
-                response = failure_response(error)
-                log.info("refused", route=path, tenant=tenant, status=response.status_code)
-                return response
+                return _refusal(error, request, route=path, tenant=tenant)
 
         return Route(path, endpoint, methods=[method])
 
@@ -84,10 +83,10 @@ class Routes:
         if last_event_id := request.headers.get("last-event-id"):
             answer = await self._picked_up_answer(call, path, body, tenant, last_event_id)
         else:
-            answer = await self._new_answer(call, path, body, tenant)
+            answer = await self._new_answer(_id_of(request), call, path, body, tenant)
         return Exchange(answer, self._open_calls, self._options.keep_alive_seconds)
 
-    async def _new_answer(self, call: AnyCall, path: str, body: Any, tenant: str | None) -> Answer:
+    async def _new_answer(self, id: str, call: AnyCall, path: str, body: Any, tenant: str | None) -> Answer:
         queue = await self._queues.for_model(call.model)
         if queue.is_adapter(call.model):
             for queued in call.requests:
@@ -97,9 +96,7 @@ class Routes:
             digest = digest_of(path, body)
             record = Record(tenant=tenant, body_digest=digest, created=created, requests=len(call.requests))
         cache_key = body.get("prompt_cache_key")
-        return Answer(
-            uuid.uuid4().hex, call, queue, tenant, created, self._records, cache_key=cache_key, record=record
-        )
+        return Answer(id, call, queue, tenant, created, self._records, cache_key=cache_key, record=record)
 
     async def _picked_up_answer(
         self, call: AnyCall, path: str, body: Any, tenant: str | None, last_event_id: str
@@ -134,7 +131,7 @@ class Routes:
         return model
 
     async def _health(self, request: Request) -> Response:
-        return JSONResponse({"status": "ok"})
+        return _with_id(JSONResponse({"status": "ok"}), request)
 
     async def _readiness(self, request: Request) -> Response:
         """Workers do not count: an autoscaler starts them for the backlog that calls make."""
@@ -142,8 +139,24 @@ class Routes:
             async with asyncio.timeout(_READY_SECONDS):
                 await self._queues.ping()
         except (TailraceError, TimeoutError):
-            return failure_response(RequestError("unavailable", "Redis is not answering"))
-        return JSONResponse({"status": "ok"})
+            return _refusal(RequestError("unavailable", "Redis is not answering"), request, route="/readyz")
+        return await self._health(request)
+
+
+def _id_of(request: Request) -> str:
+    """The id that the reply and the log carry. A caller cannot choose it, since it names keys in Redis."""
+    return str(request.scope.setdefault("tailrace.id", uuid.uuid4().hex))
+
+
+def _with_id(response: Response, request: Request) -> Response:
+    response.headers["x-request-id"] = _id_of(request)
+    return response
+
+
+def _refusal(error: Exception, request: Request, **fields: str | None) -> Response:
+    response = failure_response(error, _id_of(request))
+    log.info("refused", id=_id_of(request), **fields, status=response.status_code, **log_fields(error))
+    return response
 
 
 def _trace_headers(request: Request) -> dict[str, str]:
@@ -154,11 +167,11 @@ def _trace_headers(request: Request) -> dict[str, str]:
 
 
 async def _unknown_url(request: Request, error: Exception) -> Response:
-    return failure_response(unknown_url(request.scope["path"]))
+    return _refusal(unknown_url(request.scope["path"]), request)
 
 
 async def _wrong_method(request: Request, error: Any) -> Response:
     problem = f"this URL takes {error.headers['Allow']}, not {request.method}"
-    response = failure_response(RequestError("method_not_allowed", problem))
+    response = _refusal(RequestError("method_not_allowed", problem), request)
     response.headers.update(error.headers)
     return response

@@ -34,13 +34,13 @@ def serve(options: GatewayOptions) -> None:
     configure_logs(options.log_level)
     _allow_many_connections()
     with _listen(options.host, options.port) as listener:
-        uvloop.run(_serve(options, listener))
+        access = Access(options, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
+        uvloop.run(_serve(options, access, listener))
 
 
-async def _serve(options: GatewayOptions, listener: socket.socket) -> None:
+async def _serve(options: GatewayOptions, access: Access, listener: socket.socket) -> None:
     address, port = listener.getsockname()[:2]
-    is_on_loopback = ipaddress.ip_address(address).is_loopback
-    access, calls = Access(options, is_on_loopback), OpenCalls()
+    calls = OpenCalls()
     async with aclosing(Queues(options)) as queues:
         models = await queues.model_names()
         config = uvicorn.Config(
@@ -56,11 +56,9 @@ async def _serve(options: GatewayOptions, listener: socket.socket) -> None:
             timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
         )
         server = _Server(config, calls, options.drain_seconds)
-        if not is_on_loopback and not access.needs_key:
-            log.warning("no_api_keys", advice="anyone who can reach this address can use the models")
         host = f"[{address}]" if ":" in address else address
         with server.capture_signals():  # from before the line that a supervisor waits for
-            log.info("ready", url=f"http://{host}:{port}/v1", models=models)
+            log.info("ready", url=f"http://{host}:{port}/v1", models=models, needs_key=access.needs_key)
             await server.serve([listener])
     log.info("stopped")
 

@@ -6,7 +6,7 @@ response = whole_response(call, results, request_id, created)
 """
 
 from tailrace.openai_format.calls import CHAT_PATH, COMPLETIONS_PATH, Call
-from tailrace.openai_format.failures import error_response
+from tailrace.openai_format.failures import can_retry, error_response
 from tailrace.openai_format.paths import (
     FORM_PATHS,
     JSON_PATHS,
@@ -29,6 +29,7 @@ __all__ = [
     "AnyCall",
     "Call",
     "ChunkWriter",
+    "can_retry",
     "error_response",
     "read_call",
     "stream_writer",

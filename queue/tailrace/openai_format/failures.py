@@ -36,6 +36,7 @@ _STATUSES = {
     "queue_full": 429,
     "unavailable": 503,
 }
+_PASSING_CODES = {"body_timeout", "model_changed", "queue_full", "unavailable"}
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 # A worker names fields as the wire has them.
 _NESTED_FIELD = re.compile(r"\b(?:sampling|pooling|transcription)\.(\w+)")
@@ -67,6 +68,12 @@ def error_response(error: Exception | Failure) -> tuple[int, dict[str, Any]]:
         code = "context_length_exceeded"
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
+
+
+def can_retry(error: Exception) -> bool:
+    """Whether the same call may succeed later. One that `failed` may have killed workers, and would again."""
+    was_lost = isinstance(error, RequestGoneError | StreamMismatchError)
+    return was_lost or _code_and_message(error)[0] in _PASSING_CODES
 
 
 def _code_and_message(error: Exception | Failure) -> tuple[str, str]:
