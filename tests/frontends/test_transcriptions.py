@@ -74,7 +74,7 @@ def test_what_is_said_cannot_break_a_subtitle_file():
     ("fields", "file", "words"),
     [
         ({}, b"", "file is empty"),
-        ({}, b"not a sound", "not a WAV or FLAC"),
+        ({}, b"not a sound", "is not a WAV, FLAC, MP3"),
         ({"stream": "true"}, SOUND[:5000], "cut short"),
         ({"language": "Elvish"}, SOUND, "language is 'Elvish'"),
         ({"temperature": "nan"}, SOUND, "temperature"),

@@ -10,6 +10,7 @@
 import io
 from pathlib import Path
 
+import av
 import numpy as np
 import soundfile
 
@@ -24,6 +25,16 @@ ENGLISH, SPANISH = np.split(
 def as_file(samples, rate=RATE, format="WAV", **options):
     file = io.BytesIO()
     soundfile.write(file, samples, rate, format=format, **options)
+    return file.getvalue()
+
+
+def encoded(samples, container, codec, rate=RATE, **options):
+    """A file as FFmpeg writes it. `options` are the container's."""
+    frame = av.AudioFrame.from_ndarray(samples[None].astype(np.float32), format="flt", layout="mono")
+    frame.sample_rate, frame.pts = rate, 0
+    with av.open(file := io.BytesIO(), "w", format=container, options=options) as output:
+        stream = output.add_stream(codec, rate=rate, layout="mono")
+        output.mux([*stream.encode(frame), *stream.encode(None)])
     return file.getvalue()
 
 

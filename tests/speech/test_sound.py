@@ -1,13 +1,16 @@
 import base64
 import struct
+import subprocess
+import sys
 
+import av
 import numpy as np
 import pytest
 import torch
 
 from tailrace import RequestError
 from tailrace_engine.speech.sound import read_sound, window_bounds
-from tests.speech.clips import RATE, as_file, noise
+from tests.speech.clips import RATE, as_file, encoded, noise
 
 
 def tone(rate, hertz=440, seconds=1):
@@ -41,6 +44,11 @@ SAME_SOUND = {
     "rf64": as_file(TONE, format="RF64"),
     "flac": FLAC,
     "piped wav": piped(WAV),
+    "wav that states size 0": WAV[:4] + struct.pack("<I", 36) + WAV[8:40] + bytes(4) + WAV[44:],
+    "wav with a Latin-1 title": WAV[:36] + b"LIST\x10\0\0\0INFOINAM\4\0\0\0\xe9t\xe9\0" + WAV[36:],
+    "8 channels": as_file(np.tile(UNEVEN, (4, 1)).T, format="FLAC"),
+    "float64 wav": as_file(TONE, subtype="DOUBLE"),
+    "aiff": as_file(TONE, format="AIFF"),
     "piped flac": piped(FLAC),
     "tagged flac": b"ID3\4\0\0" + struct.pack(">I", 20) + bytes(20) + FLAC,
     "file as a tensor": np.frombuffer(FLAC, np.uint8),
@@ -53,8 +61,11 @@ BAD_SOUND = {
     "no bytes": (b"", "is empty"),
     "no samples": (np.zeros(0, np.float32), "is empty"),
     "header alone": (as_file(np.zeros(0)), "is empty"),
-    "mp3": (b"ID3\4\0\0\0\0\0\0\xff\xfb\x90", "seems to be MP3"),
-    "ogg": (b"OggS" + bytes(99), "not a WAV or FLAC"),
+    "mp3": (b"ID3\4\0\0\0\0\0\0\xff\xfb\x90", "is corrupt, or is not a WAV, FLAC, MP3"),
+    "ogg": (b"OggS" + bytes(99), "is corrupt"),
+    "9 channels": (as_file(np.zeros((99, 9))), "has 9 channels"),
+    "file at 1 kHz": (as_file(TONE[:999], 1000), "sample rate of 1000"),
+    "codec": (encoded(TONE, "matroska", "wavpack"), "codec that is not supported"),
     "broken header": (WAV[:20], "is corrupt"),
     "half a wav": (WAV[: len(WAV) // 2], "cut short"),
     "half a flac": (FLAC[: len(FLAC) // 2], "corrupt|cut short"),
@@ -83,6 +94,52 @@ def test_each_form_gives_the_same_mono_samples(form):
     np.testing.assert_allclose(samples[200:-200], TONE[200:-200], atol=0.01)
 
 
+MP3 = encoded(TONE, "mp3", "libmp3lame")
+LOSSY = {
+    "mp3": MP3,
+    "mp3 with junk at its end": MP3 + b"APETAGEX" + bytes(range(200)),
+    "mp3 of two rates": MP3 + encoded(tone(44_100)[:4410], "mp3", "libmp3lame", 44_100),
+    "m4a": encoded(tone(44_100), "ipod", "aac", 44_100),
+    "fragmented mp4": encoded(tone(48_000), "mp4", "aac", 48_000, movflags="frag_keyframe+empty_moov"),
+    "aac": encoded(tone(48_000), "adts", "aac", 48_000),
+    "webm with no length": encoded(TONE, "webm", "libopus", live="1"),
+    "opus": encoded(TONE, "ogg", "libopus"),
+    "vorbis": as_file(TONE, format="OGG"),
+    "mpeg": encoded(TONE, "mpeg", "mp2"),
+    "mu-law": as_file(tone(8000), 8000, subtype="ULAW"),
+    "adpcm": as_file(TONE, subtype="IMA_ADPCM"),
+    "gsm": as_file(tone(8000), 8000, subtype="GSM610"),
+}
+
+
+@pytest.mark.parametrize("form", LOSSY)
+def test_a_compressed_file_gives_the_tone_at_its_pitch_and_loudness(form):
+    samples = read_sound(LOSSY[form], RATE, 2)
+    assert RATE <= len(samples) < 1.3 * RATE
+    amplitudes = np.abs(np.fft.rfft(samples[4000:12_000])) / 4000  # In steps of 2 Hz.
+    assert (amplitudes.argmax(), amplitudes.max()) == (220, pytest.approx(0.5, abs=0.05))
+
+
+@pytest.mark.parametrize(
+    "playlist",
+    [
+        "ffconcat version 1.0\nfile tone.wav\n",
+        "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXT-X-MEDIA-SEQUENCE:0\n#EXTINF:1,\ntone.wav\n#EXT-X-ENDLIST\n",
+    ],
+)
+def test_a_file_that_names_another_is_refused(tmp_path, monkeypatch, playlist):
+    (tmp_path / "tone.wav").write_bytes(WAV)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RequestError, match="is not a WAV"):
+        read_sound(playlist.encode(), RATE, 10)
+
+
+def test_samples_at_any_rate_are_read_without_pyav():
+    program = "import sys, numpy; sys.modules['av'] = None; from tailrace_engine.speech import sound; "
+    program += "assert len(sound.read_sound((numpy.zeros(8000), 8000), 16_000, 1)) == 16_000"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 @pytest.mark.parametrize("fault", BAD_SOUND)
 def test_bad_sound_is_refused_with_the_cause(fault):
     audio, message = BAD_SOUND[fault]
@@ -91,12 +148,15 @@ def test_bad_sound_is_refused_with_the_cause(fault):
     assert refusal.value.code == "invalid_request"
 
 
-def test_the_length_is_limited_before_decoding_or_else_during_it():
+def test_the_length_is_limited_before_decoding(monkeypatch):
+    monkeypatch.setattr(av, "AudioResampler", None)
     flac = as_file(noise(9), format="FLAC")
     for audio, found in (
         (flac[:200], "9.0"),
         (np.full(9 * RATE, np.nan), "9.0"),
         (piped(flac), "at least 4.1"),
+        (encoded(noise(9), "webm", "libopus", live="1"), "at least 4.0"),
+        (encoded(noise(9), "mp3", "libmp3lame", write_xing="0"), "at least 4.0"),
     ):
         with pytest.raises(RequestError, match=f"lasts {found} s, and the limit is 3 s") as refusal:
             read_sound(audio, RATE, 3)

@@ -100,6 +100,15 @@ def test_other_sound_gets_no_cache_hit(rig):
     assert first.text == again.text != other.text
 
 
+def test_a_long_prompt_keeps_its_last_tokens(rig):
+    ending = "water mill " * 9 + "river"  # The 19 tokens that fit.
+    long, fitting, shorter = rig.run(
+        Request(audio=SHORT, prompt=prompt, transcription=FRENCH, sampling=Sampling(max_tokens=8))
+        for prompt in ("word " * 100_000 + ending, ending, ending.removeprefix("water"))
+    )
+    assert said(long) == said(fitting) != said(shorter)
+
+
 MIXED = [
     hear(LONG, temperature=1, logprobs=1),
     hear(LONG, "cumulative", Transcription(timestamps=True), max_tokens=50, logprobs=0),
@@ -175,7 +184,7 @@ REFUSED = {
     "pass the context limit": hear(SHORT, max_tokens=100),
     "language is 'klingon'; expected": hear(SHORT, transcription=Transcription(language="klingon")),
     "transcription: Expected `str": hear(SHORT, transcription=Transcription(language=7)),
-    "the limit with audio is 19": Request(audio=SHORT, prompt="word " * 20),
+    "the limit with audio is 21": Request(audio=SHORT, prompt="word " * 21 + "<|startoftranscript|>"),
     "outside the vocabulary": Request(audio=SHORT, prompt_token_ids=[-1]),
     "whole decoder prompt": Request(audio=SHORT, prompt="<|en|>"),
     "its own task tokens": Request(audio=SHORT, prompt="<|startoftranscript|><|en|>", transcription=FRENCH),

@@ -81,15 +81,20 @@ class TaskTokens:
         """The request's own part of the decoder prompt, which holds the start token."""
         most = info.context_limit // 2 + 1  # the model was trained with half its context left to write in
         text = (request.prompt or "").strip()
+        longest = self._tokenizer.longest_token
         if request.prompt_token_ids is not None:
             if request.prompt is not None:
                 raise _invalid("the request has prompt and prompt_token_ids: give one at most with audio")
             token_ids = list(request.prompt_token_ids)
         else:
-            _check_length(len(text) // self._tokenizer.longest_token, most, "at least ")
+            if _START in text:
+                _check_length(len(text) // longest, most, "at least ")
+            text = text[-most * longest :]  # No earlier character can be part of the tokens that are kept.
             text = text if not text or text.startswith("<|") else f" {text}"
             token_ids = self._tokenizer.encode(text, "prompt", add_special_tokens=False)
-        _check_length(len(token_ids), most if self.start in token_ids else most - 2)
+        if self.start not in token_ids:
+            token_ids = token_ids[2 - most :]  # Whisper's own decoder also keeps the end of a long prompt.
+        _check_length(len(token_ids), most)
         check_token_ids(token_ids, "prompt_token_ids", info)
         if self.start in token_ids:
             return token_ids
