@@ -14,6 +14,7 @@ from redis.retry import Retry
 
 from tailrace.errors import RedisFullError, TailraceError
 from tailrace.redis_io.connection import REDIS_ERRORS, explain, is_transient
+from tailrace.redis_io.primary_only import is_from_replica
 from tailrace.redis_io.url import parse_url, redact
 
 TIMEOUT_SECONDS = 3.0
@@ -43,8 +44,8 @@ class RedisTransport:
     def _run(self, commands: Iterable[Sequence[Any]]) -> list[Any]:
         """A key of another type reads as empty."""
         try:
-            self._redis = self._redis or _connect(self._url)
-            with self._redis.pipeline(transaction=False) as pipeline:
+            redis = self._redis = self._redis or _connect(self._url)
+            with redis.pipeline(transaction=False) as pipeline:
                 for name, key, *arguments in commands:
                     pipeline.execute_command(name, self._prefix + key.hex(), *arguments)
                 replies = pipeline.execute(raise_on_error=False)
@@ -52,6 +53,8 @@ class RedisTransport:
                 if isinstance(reply, Exception) and not str(reply).startswith("WRONGTYPE"):
                     raise reply
         except REDIS_ERRORS as error:
+            if is_from_replica(error):
+                self._redis = None  # Only new connections follow the address to the new primary.
             if isinstance(explained := explain(error, self._url), RedisFullError):
                 raise RedisFullError(
                     f"Redis at {redact(self._url)} is full: set its maxmemory-policy to allkeys-lru"

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from redis.exceptions import NoPermissionError
+from redis.exceptions import NoPermissionError, ReadOnlyError
 
 from tailrace.errors import TailraceError
 from tailrace.keys import QueueKeys
@@ -102,6 +102,7 @@ class Link:
     async def _greet(self) -> None:
         async with self._connections:
             if not self._life.has_answered:
-                with suppress(NoPermissionError):
+                # A replica has answered too: its address may be about to move to the new primary.
+                with suppress(NoPermissionError, ReadOnlyError):
                     await self.redis.exists(self.keys.requests)
                 self._life.has_answered = True

@@ -3,6 +3,7 @@
 - Replies are RESP2 and bytes, so each command has one reply shape.
 - redis-py never resends a command. The caller knows which are safe to repeat: see `is_transient`.
 - A large command is written in slices, and the socket timeout is for each slice.
+- No connection stays on a replica, so a failover behind one address is an outage like any other.
 - The pool has no limit of its own, so a caller bounds how many commands it has in flight.
 """
 
@@ -18,6 +19,7 @@ from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
 from redis.backoff import NoBackoff
 
 from tailrace.errors import RedisAccessError, RedisFullError
+from tailrace.redis_io.primary_only import on_primary_only
 from tailrace.redis_io.sliced_writes import with_sliced_writes
 from tailrace.redis_io.url import parse_url, redact
 from tailrace.safe_text import excerpt
@@ -71,7 +73,7 @@ def connect(url: str) -> Redis:
         **address.tls,
     }
     if address.topology == "unix":
-        return _slicing(Redis(unix_socket_path=address.socket_path, **policy, **address.server))
+        return _with_own_connections(Redis(unix_socket_path=address.socket_path, **policy, **address.server))
     if address.topology == "cluster":
         nodes = [ClusterNode(host, port) for host, port in address.hosts]
         cluster = RedisCluster(startup_nodes=nodes, require_full_coverage=False, **policy, **address.server)
@@ -84,14 +86,17 @@ def connect(url: str) -> Redis:
         # A silent sentinel must not hold up asking the next one.
         asking = policy | address.sentinel | {"socket_timeout": 1.0, "socket_connect_timeout": 1.0}
         sentinels = Sentinel(address.hosts, sentinel_kwargs=asking, **policy, **address.server)
-        return _slicing(sentinels.master_for(address.service, connection_pool_class=_SentinelOwningPool))
+        return _with_own_connections(
+            sentinels.master_for(address.service, connection_pool_class=_SentinelOwningPool)
+        )
     host, port = address.hosts[0]
-    return _slicing(Redis(host=host, port=port, **policy, **address.server))
+    return _with_own_connections(Redis(host=host, port=port, **policy, **address.server))
 
 
-def _slicing(redis: Redis) -> Redis:
+def _with_own_connections(redis: Redis) -> Redis:
+    """A Cluster client is not passed here, because it follows a failover by MOVED."""
     pool = redis.connection_pool
-    pool.connection_class = with_sliced_writes(pool.connection_class)
+    pool.connection_class = with_sliced_writes(on_primary_only(pool.connection_class))
     return redis
 
 
