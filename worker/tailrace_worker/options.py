@@ -40,8 +40,8 @@ class WorkerOptions:
     """Workers that may die with a request running alone, and no progress, before it ends as `failed`."""
     accounting: bool = False
     """Append an entry to the queue's usage stream for each request that this worker ends."""
-    usage_length: int = QueuePolicy.usage_length
-    """Entries that the usage stream keeps. Older ones are dropped, read or not."""
+    usage_length: int | None = QueuePolicy.usage_length
+    """Drop the usage stream's older entries past this many, read or not. Unset keeps them all."""
     max_entry_bytes: int = WireLimits.max_entry_bytes
     """Limit on a request entry."""
     max_entry_fields: int = WireLimits.max_fields

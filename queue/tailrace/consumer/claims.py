@@ -23,7 +23,8 @@ class QueuePolicy:
     dead_ttl_seconds: int = 7 * 24 * 3600
     dead_length: int = 1000
     accounting: bool = False
-    usage_length: int = 1_000_000
+    usage_length: int | None = None
+    """None drops no entry."""
     affinity_seconds: float = 0.25
     """The longest that a request is left for the worker that has its prefix."""
 

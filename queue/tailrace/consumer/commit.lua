@@ -21,6 +21,8 @@ local FIRST_REQUEST, FINISH_ARGUMENTS = 3, 13
 -- Returns position (from 0) and `lost`, `cancelled` or `deadline_exceeded` for each request that must stop, and
 -- `unaccounted` for each whose usage entry could not be written.
 
+local NO_LENGTH_LIMIT = '9223372036854775807'
+
 local finished = 0
 
 -- `at` is where the request's arguments begin. Returns the key that could not be written, if any.
@@ -36,8 +38,10 @@ end
 
 -- Returns false if the entry could not be written.
 local function record_usage(id, outcome, prompt, completion, cached, tenant, model, revision, adapter)
-  return not policy.accounting or not failed(redis.pcall(
-    'XADD', USAGE, 'MAXLEN', '~', digits(policy.usage_length), '*', 'v', STORED_VERSION, 'id', id,
+  if not policy.accounting then return true end
+  local longest = policy.usage_length == cjson.null and NO_LENGTH_LIMIT or digits(policy.usage_length)
+  return not failed(redis.pcall(
+    'XADD', USAGE, 'MAXLEN', '~', longest, '*', 'v', STORED_VERSION, 'id', id,
     'tenant', tenant, 'model', model, 'revision', revision, 'adapter', adapter, 'prompt_tokens', prompt,
     'completion_tokens', completion, 'cached_tokens', cached, 'outcome', outcome))
 end

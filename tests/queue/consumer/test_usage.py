@@ -4,6 +4,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from tailrace.consumer import Commit
+from tailrace_worker.options import WorkerOptions
 from tests.queue.consumer.conftest import BODY, tokens
 from tests.support.raw_queue import KEYS
 
@@ -77,3 +78,14 @@ async def test_a_length_that_redis_would_write_with_an_exponent_loses_no_entry(q
     [claim] = await accountant.take()
     await accountant.finish_with((claim, 30, 7, 16))
     assert [entry["id"] for entry in await usage(queue)] == ["r"]
+
+
+async def test_by_default_no_entry_is_dropped_however_many_are_unread(queue, make_holder):
+    unread = 1_000_200
+    fill = "for _ = 1, ARGV[1] do redis.call('XADD', KEYS[1], '*', 'v', '1') end"
+    for _ in range(10):
+        await queue.redis.eval(fill, 1, KEYS.usage, unread // 10)
+    accountant = make_holder(accounting=True, usage_length=WorkerOptions().usage_length)
+    await queue.add("r", BODY)
+    await accountant.finish(*await accountant.take())
+    assert await queue.redis.xlen(KEYS.usage) == unread + 1
