@@ -91,6 +91,7 @@ def loaded_worker(
         stack.callback(lambda: runner.run(consumer.close()))
         if target := runner.run(consumer.find_shards(options.shards, options.shard)):
             log.warning("this queue's name is an alias, so new requests go to another", queue=target)
+        runner.run(consumer.refuse_eviction())
         info = WorkerInfo(name=name, model="", revision="", instance=secrets.token_hex(16))
         monitor = stack.enter_context(monitoring(consumer, core, info, options))  # before a long download
         checkpoint = resolve(engine.model, engine.revision, engine.trust_remote_code)
@@ -111,8 +112,6 @@ def loaded_worker(
         adapters = WorkerAdapters(AdapterLibrary(engine, core.info), registry)
         info.adapters = sorted(engine.lora_sources)
         _log_loaded(info, core.info, queue)
-        if policy := runner.run(consumer.eviction_policy()):
-            log.warning("redis may evict requests; set maxmemory-policy to noeviction", policy=policy)
         if key:
             log.warning("pickles are enabled", effect="whoever has the signing key can run any code here")
         inbox = Inbox(queue.redis, queue.keys, info.instance, key, options.limits)

@@ -4,7 +4,7 @@ local KEY = KEYS[1] -- any key of the queue
 -- Returns the commands that may not be run.
 
 local needed = {
-  { 'TIME' }, { 'TYPE', KEY }, { 'EXISTS', KEY }, { 'DEL', KEY }, { 'UNLINK', KEY },
+  { 'TIME' }, { 'INFO' }, { 'TYPE', KEY }, { 'EXISTS', KEY }, { 'DEL', KEY }, { 'UNLINK', KEY },
   { 'EXPIRE', KEY, 1 }, { 'PEXPIRE', KEY, 1 }, { 'PEXPIREAT', KEY, 1 }, { 'PTTL', KEY },
   { 'SET', KEY, 1 }, { 'GET', KEY }, { 'STRLEN', KEY }, { 'GETRANGE', KEY, 0, 1 },
   { 'HSET', KEY, 1, 1 }, { 'HGET', KEY, 1 }, { 'HMGET', KEY, 1 }, { 'HGETALL', KEY }, { 'HDEL', KEY, 1 },

@@ -22,6 +22,7 @@ from tailrace.keys import QueueKeys
 from tailrace.messages import Result
 from tailrace.presence import WorkerInfo, decode_worker, encode_worker
 from tailrace.redis_io.connection import LONGEST_BLOCK_MS, REDIS_ERRORS, connect, explain
+from tailrace.redis_io.eviction import refuse_eviction
 from tailrace.redis_io.retrying import Retrying
 from tailrace.redis_io.streams import STREAM_START, fetch_entry
 from tailrace.redis_io.url import redact
@@ -42,7 +43,7 @@ INTERRUPTIONS = {
 
 
 class Consumer:
-    """Every call but `check` and `depth` is safe to repeat, and is repeated until Redis answers.
+    """Every call but the checks and `depth` is safe to repeat, and is repeated until Redis answers.
 
     At most one `claim` and one `commit` may be in flight.
     """
@@ -94,14 +95,11 @@ class Consumer:
         except REDIS_ERRORS as error:
             raise explain(error, self._url) from None
 
-    async def eviction_policy(self) -> str | None:
-        """The server's `maxmemory-policy` if that may evict keys. None also if the server will not tell."""
+    async def refuse_eviction(self) -> None:
         try:
-            memory = await self._redis.info("memory")
-        except REDIS_ERRORS:
-            return None
-        policy = memory.get("maxmemory_policy", "noeviction")
-        return policy if policy != "noeviction" else None
+            await refuse_eviction(self._redis, self._url)
+        except REDIS_ERRORS as error:
+            raise explain(error, self._url) from None
 
     async def depth(self) -> QueueDepth:
         try:

@@ -81,9 +81,6 @@ class ShardedConsumer(Consumer):
         for consumer in self._consumers:
             await consumer.check(worker)
 
-    async def eviction_policy(self) -> str | None:
-        return await self._consumers[0].eviction_policy()
-
     async def depths(self) -> dict[int, QueueDepth]:
         """By shard number. One whose node does not answer is left out."""
         depths = {}

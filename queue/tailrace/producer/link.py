@@ -22,6 +22,7 @@ from tailrace.redis_io.connection import (
     pipelined,
     retry_pauses,
 )
+from tailrace.redis_io.eviction import refuse_eviction
 
 COMMAND_CONNECTIONS = 8
 
@@ -86,6 +87,9 @@ class Link:
                 if not (self._life.has_answered and is_transient(error)) or time.monotonic() >= give_up:
                     raise explain(error, self._url) from error
             await asyncio.sleep(next(pauses))
+
+    async def refuse_eviction(self) -> None:
+        await self.call(lambda: refuse_eviction(self.redis, self._url))
 
     def check_open(self) -> None:
         if self._life.is_closed:

@@ -7,6 +7,7 @@ from redis.crc import key_slot
 from structlog.testing import capture_logs
 
 from tailrace.consumer import Commit
+from tailrace.errors import TailraceError
 from tailrace.redis_io import retrying
 from tailrace.redis_io.connection import connect
 from tests.queue.consumer.conftest import BODY, tokens
@@ -110,11 +111,15 @@ async def test_a_backlog_that_fills_memory_still_drains(server, queue, make_hold
     assert joined(await queue.finished("r19"), "token_ids") == [5]
 
 
-async def test_an_evicting_policy_is_noticed(server, make_holder):
-    one = make_holder(url=server.url)
-    assert await one.eviction_policy() is None
-    server.call("CONFIG", "SET", "maxmemory-policy", "allkeys-lru")
-    assert await one.eviction_policy() == "allkeys-lru"
+async def test_a_cluster_is_refused_if_any_of_its_primaries_can_evict(make_holder):
+    with Cluster() as cluster:
+        one = make_holder(url=cluster.url)
+        await one.refuse_eviction()
+        for node in cluster.nodes:
+            node.call("CONFIG", "SET", "maxmemory-policy", "volatile-ttl", "maxmemory", "1gb")
+            with pytest.raises(TailraceError, match="has maxmemory-policy volatile-ttl"):
+                await one.refuse_eviction()
+            node.call("CONFIG", "SET", "maxmemory-policy", "noeviction")
 
 
 @pytest.mark.parametrize("action", ["append", "keep"])
