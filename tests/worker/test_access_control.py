@@ -14,6 +14,7 @@ from tailrace.consumer.whereabouts import locate
 from tailrace.errors import RedisAccessError, RequestError
 from tailrace.redis_io.connection import connect
 from tailrace.wire.envelope import WireLimits
+from tests.gateway.rig import GatewayProcess
 from tests.queue.consumer.conftest import Holder
 from tests.support.raw_queue import KEYS, RawQueue, token_request
 from tests.support.redis import Cluster, RedisServer, eventually
@@ -66,7 +67,7 @@ async def test_the_documented_rights_are_enough(start_worker):
             assert (await client.call("pause", timeout=60))[0].result.paused
 
         refused = {entry[entry.index(b"object") + 1] for entry in server.call("ACL", "LOG", 100)}
-        assert refused <= {b"info", b"client|setinfo"}
+        assert refused <= {b"client|setinfo"}
 
 
 async def test_a_producer_can_be_kept_from_calling_workers(start_worker):
@@ -131,3 +132,14 @@ async def test_the_documented_rights_are_enough_for_the_oldest_wait_and_for_top(
             assert re.search(r"^default +1 +\d+\.\dh ", capsys.readouterr().out, re.MULTILINE)
             await worker.take(slots=0)
         await worker.close()
+
+
+async def test_workers_and_gateways_refuse_a_managed_redis_that_evicts(start_worker):
+    advice = "has maxmemory-policy volatile-lru, so it would evict requests"
+    with RedisServer("maxmemory 1gb", "maxmemory-policy volatile-lru", 'rename-command CONFIG ""') as server:
+        worker = start_worker(url=url_for(server, "worker", documented_rules("worker")))
+        url = url_for(server, "gateway", documented_rules("producer") + documented_additions("A gateway"))
+        with GatewayProcess(url) as gateway:
+            await eventually(lambda: gateway.process.poll() is not None or gateway.logged("ready"), 60)
+            assert (gateway.process.poll(), advice in gateway.log_text) == (1, True)
+        assert (await worker.exited(), advice in worker.log_text) == (1, True)

@@ -42,6 +42,7 @@ async def _serve(options: GatewayOptions, access: Access, listener: socket.socke
     address, port = listener.getsockname()[:2]
     calls = OpenCalls()
     async with aclosing(Queues(options)) as queues:
+        await queues.link.refuse_eviction()
         models = await queues.model_names()
         config = uvicorn.Config(
             Routes(options, access, queues, calls).app(),
