@@ -31,7 +31,7 @@ _COMMANDS = {
     "alias": ("tailrace.commands.alias:alias", "Point a name at a queue; list, show and remove aliases."),
     "shards": ("tailrace.commands.shards:shards", "Spread a queue over shards, or name those it has."),
     "inspect": ("tailrace.commands.inspect:inspect", "Say where a request is."),
-    "dead": ("tailrace.commands.dead:dead", "List, show and retry what could not be served."),
+    "dead": ("tailrace.commands.dead:dead", "List, show, retry and purge what could not be served."),
 }
 _USAGE_STATUS = 2
 

@@ -14,7 +14,7 @@ from tailrace.safe_text import excerpt
 from tailrace.wire.envelope import WireLimits
 from tailrace_worker.logs import LogLevel
 
-_LOWEST = {"drain_seconds": 0, "lease_seconds": 0.1, "step_timeout": 0.1, "http_port": 0}
+_LOWEST = {"dead_bytes": 0, "drain_seconds": 0, "lease_seconds": 0.1, "step_timeout": 0.1, "http_port": 0}
 _LONGEST_SECONDS = 2**31 - 1
 
 
@@ -38,6 +38,8 @@ class WorkerOptions:
     """Workers that may die with a request, and no progress, before it is made to run alone."""
     isolated_attempts: int = QueuePolicy.isolated_attempts
     """Workers that may die with a request running alone, and no progress, before it ends as `failed`."""
+    dead_bytes: int = QueuePolicy.dead_bytes
+    """Bytes of dead requests' payloads and blobs to keep on each shard. The largest are dropped first."""
     accounting: bool = False
     """Append an entry to the queue's usage stream for each request that this worker ends."""
     usage_length: int | None = QueuePolicy.usage_length
@@ -78,7 +80,7 @@ class WorkerOptions:
             raise TailraceError(f"--http-port must be from 0 to 65535, not {self.http_port}")
         for option in fields(self):
             value, lowest = getattr(self, option.name), _LOWEST.get(option.name, 1)
-            highest = math.inf if option.name.startswith("max_") else _LONGEST_SECONDS
+            highest = math.inf if option.name.startswith(("max_", "dead_")) else _LONGEST_SECONDS
             if type(value) in (int, float) and not lowest <= value <= highest:
                 bounds = f"at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
                 raise TailraceError(f"--{option.name.replace('_', '-')} must be {bounds}, not {value}")
@@ -90,6 +92,7 @@ class WorkerOptions:
             result_ttl_seconds=self.result_ttl,
             shared_attempts=self.shared_attempts,
             isolated_attempts=self.isolated_attempts,
+            dead_bytes=self.dead_bytes,
             accounting=self.accounting,
             usage_length=self.usage_length,
         )

@@ -23,6 +23,7 @@ local FIRST_DISPLACEABLE = 12 -- then the priorities of work that the caller wou
 local SWEEP, STRAYS_AT_ONCE = 256, 32
 local INLINE_ENTRY_BYTES, CLAIM_BYTES = 16 * 1024, 32 * 1024 * 1024
 local PLACES_PER_CALL = 2048
+local CANCEL_SECONDS = 24 * 3600 -- how long producers keep a cancel's key
 local LOOK_AGAIN_MS = 5 -- after leaving a request to another worker, which may not take it
 
 local more, left_to_others, claims, claimed_tickets, claimed_bytes = false, false, {}, {}, 0
@@ -62,13 +63,26 @@ local function sweep_leases_and_deadlines()
   end
 end
 
+-- A cancel's key expires while its request waits if no worker is up for so long, but its entry stays. While the
+-- index is behind, an id without a ticket may be such a request.
+local function has_outlived_its_key(cancel_entry_id, ticket, caught_up)
+  local cancelled_at = tonumber(string.match(cancel_entry_id, '%d+'))
+  if now - cancelled_at < CANCEL_SECONDS * 1000 then return false end
+  if ticket then return arrival_of(ticket) <= cancelled_at end
+  return not caught_up
+end
+
 -- A running request is left to its owner, whose next commit sees the cancel key.
-local function sweep_cancels()
+local function sweep_cancels(caught_up)
   local entries = redis.pcall('XRANGE', CANCELS, '-', '+', 'COUNT', SWEEP)
   if failed(entries) or #entries == 0 then return end
   for _, entry in ipairs(entries) do
-    local ticket = redis.pcall('HGET', STATE_PREFIX .. (valid_name(to_map(entry[2]).id) or ''), 'ticket')
+    local id = valid_name(to_map(entry[2]).id) or ''
+    local ticket = redis.pcall('HGET', STATE_PREFIX .. id, 'ticket')
     local state = type(ticket) == 'string' and read_state(ticket)
+    if not (state and state.outcome) and has_outlived_its_key(entry[1], state and ticket, caught_up) then
+      redis.call('SET', CANCEL_PREFIX .. id, 1, 'EX', CANCEL_SECONDS)
+    end
     if state and state.status == 'waiting' then
       leave_line(ticket, state)
       enter_line(state)
@@ -229,7 +243,7 @@ repeat_lost_claim()
 local repeated = #claims > 0
 local caught_up, request_cursor = index_slice()
 sweep_leases_and_deadlines()
-sweep_cancels()
+sweep_cancels(caught_up)
 if not repeated then
   if (caught_up or not waits_for_index) and not (takes_suspect and claim_suspect()) then claim_waiting() end
   claim_endings()

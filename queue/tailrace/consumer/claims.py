@@ -22,6 +22,8 @@ class QueuePolicy:
     done_ttl_seconds: int = 24 * 3600
     dead_ttl_seconds: int = 7 * 24 * 3600
     dead_length: int = 1000
+    dead_bytes: int = 32 * 2**20
+    """For the payloads and blobs of all dead entries together."""
     accounting: bool = False
     usage_length: int | None = None
     """None drops no entry."""

@@ -67,8 +67,9 @@ local function finish(state, unwritable, outcome, digest, blobs, reason, excerpt
   redis.call('ZREM', LEASES, state.ticket)
   redis.pcall('XDEL', REQUESTS, entry_id)
   redis.call('UNLINK', PROGRESS_PREFIX .. id, CANCEL_PREFIX .. id)
+  blobs = state.blobs or blobs -- The worker may never have read the entry.
   if reason ~= '' then
-    bury(entry_id, id, reason, excerpt, payload) -- its blobs stay until they expire, for a retry
+    bury(entry_id, id, reason, excerpt, payload, blobs)
   else
     delete_blobs(id, blobs)
   end
@@ -150,6 +151,7 @@ while at <= #ARGV do
   at = at + (action == 'keep' and 4 or 7 + ARGV[at + 6] + (action == 'finish' and FINISH_ARGUMENTS or 0))
 end
 save_accounts()
+trim_dead_payloads()
 
 -- With nothing waiting, the worker's next claim may be a while away.
 local offer = finished > 0 and own_offer()

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import structlog
 
+from tailrace.blobs import UNTIL_ENDED_SECONDS
 from tailrace.consumer.claims import Backlog, Claim, Claimed, Commit, Loaded, QueuePolicy, Room
 from tailrace.consumer.commit_arguments import commit_calls
 from tailrace.consumer.last_entry import last_entry
@@ -57,8 +58,8 @@ class Consumer:
         self._retrying = Retrying(url)
         self._instance = secrets.token_hex(8)
         self._claim = Script("claim.lua", after=[*ORDERING_PARTS, "index.lua", "choose.lua"])
-        self._commit = Script("commit.lua", after=ORDERING_PARTS)
-        self._settle_stray = Script("settle_stray.lua", after=["shared.lua"])
+        self._commit = Script("commit.lua", after=[*ORDERING_PARTS, "dead_letters.lua"])
+        self._settle_stray = Script("settle_stray.lua", after=["shared.lua", "dead_letters.lua"])
         self._announce = Script("announce.lua")
         self._shared_keys = [
             *(keys.requests, keys.waiting, keys.suspects, keys.ending, keys.leases, keys.deadlines),
@@ -73,6 +74,7 @@ class Consumer:
             | dataclasses.asdict(limits)
             | {"lease_ms": self._lease_ms, "instance": self._instance}
             | {"least_weight": LEAST_WEIGHT, "most_weight": MOST_WEIGHT}
+            | {"until_ended_seconds": UNTIL_ENDED_SECONDS}
         )
         self._cursors = dict.fromkeys([keys.requests, keys.wake, keys.cancels], STREAM_START)
         self._indexing_since: float | None = None

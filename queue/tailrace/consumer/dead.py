@@ -1,16 +1,16 @@
-"""Reads the dead stream, and submits its entries again."""
+"""Reads the dead stream, and purges its entries or submits them again."""
 
 from typing import Any
 
 import msgspec
 
+from tailrace.blobs import UNSUBMITTED_BLOB_SECONDS, keep_blobs_command
 from tailrace.consumer.remains import fields_of
+from tailrace.consumer.states import read_state, unindexed_place
 from tailrace.errors import TailraceError
 from tailrace.keys import QueueKeys
 from tailrace.redis_io.streams import StoredFields, scan_entries
 from tailrace.wire.fields import blob_numbers
-
-RETRY_BLOB_SECONDS = 7 * 24 * 3600
 
 
 class DeadEntry(msgspec.Struct, kw_only=True):
@@ -58,17 +58,41 @@ async def retry_dead(
     to = to or keys
     fields = await dead_payload(redis, keys, entry)
     if fields is None:
-        raise TailraceError(f"the payload of dead entry {entry.dead_id} has expired or was never kept")
+        raise TailraceError(
+            f"the payload of dead entry {entry.dead_id} has expired, or was too large to keep"
+        )
     if b"signature" in fields:
         raise TailraceError(f"dead entry {entry.dead_id} is signed, so only its producer can send it again")
     if await redis.exists(to.state(new_id)):
         raise TailraceError(f"the id '{new_id}' is in use: a retry needs a new one")
-    for number in blob_numbers(fields):
+    numbers = blob_numbers(fields)
+    for number in numbers:
         # COPY cannot cross Cluster slots.
         if (blob := await redis.get(keys.blob(entry.id, number))) is None:
             raise TailraceError(f"blob {number} of dead entry {entry.dead_id} has expired")
-        await redis.set(to.blob(new_id, number), blob, ex=RETRY_BLOB_SECONDS)
+        await redis.set(to.blob(new_id, number), blob, ex=UNSUBMITTED_BLOB_SECONDS)
     fields.pop(b"deadline", None)
     await redis.xadd(to.requests, fields | {b"id": new_id.encode()})
-    await redis.xdel(keys.dead, entry.dead_id)
+    if numbers:
+        await redis.execute_command(*keep_blobs_command(to, new_id, numbers))
+    await _remove(redis, keys, entry, numbers)
+
+
+async def purge_dead(redis: Any, keys: QueueKeys, entry: DeadEntry) -> None:
+    """Take it off the dead stream, with its payload and its blobs."""
+    await _remove(redis, keys, entry, blob_numbers(await dead_payload(redis, keys, entry) or {}))
+
+
+async def _remove(redis: Any, keys: QueueKeys, entry: DeadEntry, blobs: list[int]) -> None:
+    """The entry goes last, so that a command that was cut short can be run again."""
+    if blobs and entry.id and not await _is_unfinished(redis, keys, entry.id):
+        await redis.unlink(*(keys.blob(entry.id, number) for number in blobs))
     await redis.unlink(keys.dead_payload(entry.dead_id))
+    await redis.xdel(keys.dead, entry.dead_id)
+
+
+async def _is_unfinished(redis: Any, keys: QueueKeys, request_id: str) -> bool:
+    """Another request with a dead entry's id shares the keys of its blobs."""
+    if await unindexed_place(redis, keys, request_id) is not None:
+        return True
+    return (await read_state(redis, keys, request_id)).get("status", "finished") != "finished"

@@ -21,11 +21,14 @@ end
 
 -- Returns the entry's size in bytes.
 local function index_entry(entry_id, flat)
-  local size, fields = 0, {}
+  local size, fields, blob_numbers = 0, {}, {}
   for i = 1, #flat, 2 do
     size = size + #flat[i] + #flat[i + 1]
     fields[flat[i]] = flat[i + 1]
+    local number = #flat[i] <= #'aux999999999_ref' and string.match(flat[i], '^aux([1-9]%d*)_ref$')
+    if number and #blob_numbers < policy.max_fields then table.insert(blob_numbers, number) end
   end
+  local blobs = table.concat(blob_numbers, ' ')
   local excess
   if size > policy.max_entry_bytes then
     excess = string.format('the entry has %d bytes; the limit is %d', size, policy.max_entry_bytes)
@@ -36,7 +39,7 @@ local function index_entry(entry_id, flat)
   if excess then redis.call('XDEL', REQUESTS, entry_id) end
 
   local id, notify_name = valid_name(fields.id or entry_id), valid_name(fields.notify)
-  local stray = { entry_id = entry_id, id = id, notify = notify_name, excess = excess }
+  local stray = { entry_id = entry_id, id = id, notify = notify_name, excess = excess, blobs = blobs }
   if not id then
     stray.reason = 'the id is not 1 to 128 characters of A-Z a-z 0-9 . _ : -'
     add_stray(stray)
@@ -54,7 +57,8 @@ local function index_entry(entry_id, flat)
     local deadline = whole_number(fields.deadline, 0, 2 ^ 53)
     local result_ttl = whole_number(fields.result_ttl, 1, 2 ^ 31)
     write_state(state, 'v', STORED_VERSION, 'status', 'waiting', 'worker', '', 'attempts', 0,
-      'ticket', ticket, 'priority', priority, 'size', size)
+      'ticket', ticket, 'priority', priority, 'size', size, 'blobs', blobs)
+    expire_blobs(id, blobs, policy.until_ended_seconds)
     if deadline then write_state(state, 'deadline', deadline) end
     if result_ttl then write_state(state, 'result_ttl', result_ttl) end
     if fields.tenant and #fields.tenant <= 256 then write_state(state, 'tenant', fields.tenant) end

@@ -132,23 +132,23 @@ local function notify(name, id, status)
   end
 end
 
--- An empty payload means that the entry was too large to keep, or had vanished.
-local function bury(entry_id, id, reason, excerpt, payload)
-  local added = redis.pcall(
-    'XADD', DEAD, '*', 'v', STORED_VERSION, 'id', id, 'entry', entry_id, 'reason', reason, 'excerpt', excerpt)
-  if failed(added) then return end
-  if payload ~= '' then
-    redis.call('SET', DEAD_PAYLOAD_PREFIX .. added, payload, 'EX', policy.dead_ttl_seconds)
+-- `numbers` are those of a request's blobs, separated by spaces.
+local function blob_keys(id, numbers)
+  local keys = {}
+  for number in string.gmatch(numbers or '', '%d+') do
+    table.insert(keys, BLOB_PREFIX .. id .. ':' .. number)
   end
-  if redis.call('XLEN', DEAD) > policy.dead_length then
-    local oldest = redis.call('XRANGE', DEAD, '-', '+', 'COUNT', 1)[1][1]
-    redis.call('XDEL', DEAD, oldest)
-    redis.call('UNLINK', DEAD_PAYLOAD_PREFIX .. oldest)
-  end
+  return keys
 end
 
 local function delete_blobs(id, numbers)
-  for number in string.gmatch(numbers, '%d+') do
-    redis.call('UNLINK', BLOB_PREFIX .. id .. ':' .. number)
+  for _, key in ipairs(blob_keys(id, numbers)) do
+    redis.call('UNLINK', key)
+  end
+end
+
+local function expire_blobs(id, numbers, seconds)
+  for _, key in ipairs(blob_keys(id, numbers)) do
+    redis.call('EXPIRE', key, digits(seconds))
   end
 end

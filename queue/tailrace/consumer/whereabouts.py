@@ -5,12 +5,9 @@ from typing import Any, Literal
 import msgspec
 
 from tailrace.consumer.dead import find_dead
-from tailrace.keys import CONSUMER_GROUP, QueueKeys
+from tailrace.consumer.states import read_state, unindexed_place
+from tailrace.keys import QueueKeys
 from tailrace.presence import now_ms
-from tailrace.redis_io.streams import last_delivered_id, scan_entries
-
-# An entry may be large, and only its id is wanted.
-UNINDEXED_PAGE = 32
 
 
 class Whereabouts(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -27,12 +24,12 @@ class Whereabouts(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 async def locate(redis: Any, keys: QueueKeys, request_id: str) -> Whereabouts:
     """The state is read again after the stream, so that a request being indexed is not missed."""
-    state = await _read_state(redis, keys, request_id)
+    state = await read_state(redis, keys, request_id)
     if not state:
-        ahead = await _unindexed_place(redis, keys, request_id)
+        ahead = await unindexed_place(redis, keys, request_id)
         if ahead is not None:
             return Whereabouts(id=request_id, status="waiting", attempts=0, ahead=ahead)
-        state = await _read_state(redis, keys, request_id)
+        state = await read_state(redis, keys, request_id)
     found = Whereabouts(id=request_id, status="unknown", attempts=int(state.get("attempts", 0)))
     if state.get("status") == "waiting":
         found.status, found.ahead = "waiting", await redis.zrank(keys.waiting, state["ticket"]) or 0
@@ -45,20 +42,3 @@ async def locate(redis: Any, keys: QueueKeys, request_id: str) -> Whereabouts:
     if (not state or found.outcome == "failed") and (buried := await find_dead(redis, keys, request_id)):
         found.status, found.reason = "dead", buried.reason
     return found
-
-
-async def _read_state(redis: Any, keys: QueueKeys, request_id: str) -> dict[str, str]:
-    if await redis.type(keys.state(request_id)) != b"hash":
-        return {}
-    state = await redis.hgetall(keys.state(request_id))
-    return {name.decode(errors="replace"): value.decode(errors="replace") for name, value in state.items()}
-
-
-async def _unindexed_place(redis: Any, keys: QueueKeys, request_id: str) -> int | None:
-    after = await last_delivered_id(redis, keys.requests, CONSUMER_GROUP)
-    ahead = int(await redis.zcard(keys.waiting))
-    async for entry_id, fields in scan_entries(redis, keys.requests, after=after, page=UNINDEXED_PAGE):
-        if fields.get(b"id", entry_id) == request_id.encode():
-            return ahead
-        ahead += 1
-    return None

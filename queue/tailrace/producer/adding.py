@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from redis.exceptions import ResponseError
 
+from tailrace.blobs import UNSUBMITTED_BLOB_SECONDS, keep_blobs_command
 from tailrace.producer.conflicts import find_conflicts, look_ups
 from tailrace.producer.link import Link
 from tailrace.redis_io.connection import Command, is_transient
@@ -13,7 +14,7 @@ from tailrace.redis_io.lua import read_script
 from tailrace.wire.fields import entry_bytes
 from tailrace.wire.requests import EncodedRequest
 
-# Blobs and cancel keys must outlast the wait in the backlog. A worker deletes both when the request ends.
+# The life of a cancel key. claim.lua honours an older cancel by its entry in the stream of cancels.
 LONGEST_WAIT_SECONDS = 24 * 3600
 _ADD_IF_ROOM = read_script("producer/add_if_room.lua")
 # Redis does nothing else while a script runs.
@@ -33,7 +34,7 @@ async def add_requests(
     blobs = [(r.id, link.keys.blob(r.id, number), data) for r in requests for number, data in r.blobs.items()]
     # NX leaves alone the tensor of an earlier request with the same id.
     stored = await link.pipeline(
-        ("SET", key, data, "NX", "EX", LONGEST_WAIT_SECONDS) for _, key, data in blobs
+        ("SET", key, data, "NX", "EX", UNSUBMITTED_BLOB_SECONDS) for _, key, data in blobs
     )
     tickets: list[Any] = []
     replies: list[Any] = []
@@ -46,7 +47,10 @@ async def add_requests(
         for (request_id, key, _), reply in zip(blobs, stored, strict=True)
         if reply is True and request_id not in entry_ids
     )
-    link.raise_first_error([*stored, *replies])
+    kept = await link.pipeline(
+        keep_blobs_command(link.keys, r.id, r.blobs) for r in requests if r.blobs and r.id in entry_ids
+    )
+    link.raise_first_error([*stored, *replies, *kept])
     return Added(entry_ids, await find_conflicts(link, suspects, tickets) if entry_ids else [])
 
 

@@ -72,6 +72,40 @@ async def test_a_dead_request_is_listed_shown_and_retried_with_its_blobs(queue, 
     assert (await tailrace("dead", "retry", "r")).startswith("1 tailrace: 'r' is not in the dead stream")
 
 
+async def test_retrying_all_goes_on_past_an_entry_that_cannot_be_retried(queue, one, tailrace):
+    await queue.redis.set(KEYS.blob("a", 1), b"tensor", ex=60)
+    await queue.add("a", BODY, aux1_ref="")
+    await queue.add("signed", BODY, signature="0" * 64)
+    await queue.add("b", {"prompt": "b"})
+    for claim in await one.take():
+        await fail(one, claim)
+    assert (await tailrace("dead", "retry", "--all")).startswith("1 tailrace: 1 of 3 entries stay dead")
+    assert [entry["id"] for entry in await queue.dead()] == ["signed"]
+    [blob] = await queue.keys_like("blob:*")
+    assert await queue.redis.ttl(blob) > 10**8
+    a, b = await one.take()
+    assert (await one.load(a)).blobs == {1: b"tensor"}
+    assert b.fields[b"body"] == msgspec.msgpack.encode({"prompt": "b"})
+
+
+async def test_purging_frees_payloads_and_blobs_but_no_blob_of_a_live_request(queue, one, tailrace):
+    for name in ("a", "b", "live"):
+        await queue.redis.set(KEYS.blob(name, 1), b"tensor", ex=60)
+        await queue.add(name, BODY, aux1_ref="")
+    await queue.add("live", {"prompt": "a conflict"}, aux1_ref="")
+    for claim in await one.take(slots=2):
+        await fail(one, claim)
+    for arguments in ((), ("a", "--all")):
+        assert "either an ID or --all" in await tailrace("dead", "purge", *arguments)
+    assert await tailrace("dead", "purge", "a") == "purged 1 dead entry"
+    assert [entry["id"] for entry in await queue.dead()] == ["live", "b"]
+    assert await tailrace("dead", "purge", "--all") == "purged 2 dead entries"
+    assert await tailrace("dead") == "no dead entries"
+    assert await queue.keys_like("dead:*") | await queue.keys_like("blob:*") == {
+        KEYS.blob("live", 1).encode()
+    }
+
+
 async def test_a_signed_dead_request_is_kept_and_not_retried(queue, one, tailrace):
     await queue.add("r", BODY, signature="0" * 64)
     await fail(one, *await one.take())
