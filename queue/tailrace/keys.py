@@ -134,6 +134,10 @@ class QueueKeys:
         return f"{self.prefix}ending"
 
     @property
+    def deferred(self) -> str:
+        return f"{self.prefix}deferred"
+
+    @property
     def leases(self) -> str:
         return f"{self.prefix}leases"
 

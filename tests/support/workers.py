@@ -33,6 +33,7 @@ class WorkerProcess:
     `options` are fields of `QueueOptions`, `EngineConfig` and `WorkerOptions`. With `stand_in_step_seconds`,
     even 0, the model is the stand-in and each step sleeps that long. With a `StepGate` as `gate`, the test
     lets each step through. `env` adds environment variables, and `core_factory` names another core.
+    `before_serving` is a module's function, which the worker's process calls first.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class WorkerProcess:
         gate=None,
         env=(),
         core_factory=ENGINE_CORE,
+        before_serving=None,
         **options,
     ):
         options = {"redis": redis_url, "model": model, "threads": 1, "kv_cache_tokens": 32768} | options
@@ -56,7 +58,7 @@ class WorkerProcess:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(PRELOADED)
         arguments = (self._log.name, settings, core_factory, stand_in_step_seconds, gate and gate.port, env)
-        self._process = context.Process(target=_serve, args=arguments, daemon=True)
+        self._process = context.Process(target=_serve, args=(*arguments, before_serving), daemon=True)
         self._process.start()
         self.pid = self._process.pid
 
@@ -122,8 +124,10 @@ class WorkerProcess:
         return is_ready
 
 
-def _serve(log_path, settings, factory, stand_in_step_seconds, gate_port, env):
+def _serve(log_path, settings, factory, stand_in_step_seconds, gate_port, env, before_serving):
     os.environ.update(env)
+    if before_serving:
+        before_serving()
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)

@@ -12,7 +12,7 @@ from tailrace_worker.monitoring.recorder import Recorder
 
 
 class FreshClaim:
-    verdict, progress_length, arrival_ms = None, 0, 0
+    verdict, progress_length, host_arrival_ms = None, 0, 0
 
 
 UPDATES = {

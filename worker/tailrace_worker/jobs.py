@@ -1,8 +1,10 @@
 """What happens to the requests that this worker holds, from their claim to their last commit."""
 
 import asyncio
-import time
 from collections.abc import Callable
+from functools import cache, partial
+
+from msgspec.structs import replace
 
 from tailrace.consumer import Action, Claim, Commit, Room
 from tailrace.errors import RequestError
@@ -55,6 +57,7 @@ class Jobs:
     def absorb(self, step: StepOutput) -> None:
         self._journal.stepped(step)
         roster = self._roster
+        on_clock = cache(partial(_on_redis_clock, step))  # The shards' nodes each have a clock.
         for update in step.updates:
             job = roster.in_core.get(update.key)
             if job is None or (request := job.request) is None:
@@ -62,7 +65,7 @@ class Jobs:
             if roster.unstarted:
                 roster.unstarted.discard(job)
             try:
-                request.absorb(update, step, self._core)
+                request.absorb(update, on_clock(job.claim.clock.ahead_ms), self._core)
             except Exception as error:
                 self._interrupt(job, self._own_failure(job, error))
             if request.finished:
@@ -194,7 +197,7 @@ class Jobs:
         last.usage = last.usage or Usage()
         metrics = last.metrics = last.metrics or Metrics()
         metrics.worker, metrics.attempts = self._worker.name, claim.attempts
-        metrics.finish_ms = metrics.finish_ms or time.time_ns() // 1_000_000
+        metrics.finish_ms = max(claim.clock.now_ms(), metrics.last_token_ms)
 
     def _forget(self, job: Job) -> None:
         was_isolated = self._roster.isolated is job
@@ -207,6 +210,10 @@ class Jobs:
     def _own_failure(self, job: Job, error: Exception) -> RequestError:
         self._journal.faulted(job.claim, error)
         return RequestError("failed", f"the worker failed on this request with {type(error).__name__}")
+
+
+def _on_redis_clock(step: StepOutput, ahead_ms: int) -> StepOutput:
+    return replace(step, started_ms=step.started_ms + ahead_ms, finished_ms=step.finished_ms + ahead_ms)
 
 
 def _has_output(update: RequestUpdate) -> bool:

@@ -43,6 +43,8 @@ def _describe(found: Whereabouts) -> str:
     match found.status:
         case "unknown":
             return "unknown: it was never submitted to this queue, or its result has expired"
+        case "waiting" if found.needs_newer_worker:
+            return f"waiting for a newer worker, {attempts}"
         case "waiting":
             return f"waiting behind {found.ahead}, {attempts}"
         case "running":

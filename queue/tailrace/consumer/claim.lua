@@ -3,7 +3,7 @@
 -- or would give up less urgent work.
 --
 -- KEYS: those of shared.lua, then
-local LAST_CLAIM = KEYS[26] -- list: the caller's latest token and tickets, in case the reply is lost
+local LAST_CLAIM = KEYS[27] -- list: the caller's latest token and tickets, in case the reply is lost
 local token = ARGV[2] -- random, and the same only when a call is repeated
 local worker = ARGV[3]
 -- ARGV[4] is name@revision. A folder's revision ends in +digest, which a request's state may lack.
@@ -18,7 +18,8 @@ local running = tonumber(ARGV[10])
 local up_to = tonumber(ARGV[11])
 local FIRST_DISPLACEABLE = 12 -- then the priorities of work that the caller would give up, least urgent first
 -- Returns {caught up, more to do at once, {waiting, suspects, endings, most urgent waiting priority}, ms until
--- something is due, request cursor, wake cursor, strays, claims}. See `grant` for a claim.
+-- something is due, request cursor, wake cursor, strays, claims, the ids that it deferred, the time}. See `grant`
+-- for a claim.
 
 local SWEEP, STRAYS_AT_ONCE = 256, 32
 local INLINE_ENTRY_BYTES, CLAIM_BYTES = 16 * 1024, 32 * 1024 * 1024
@@ -39,8 +40,11 @@ end
 -- Takes a ticket out of one of the sorted sets. Without its state, a request can only be buried.
 local function take(key, ticket)
   redis.call('ZREM', key, ticket)
-  local state = read_state(ticket)
-  if not state then
+  local state, is_newer = read_state(ticket)
+  if is_newer then
+    leave_line(ticket)
+    defer(ticket)
+  elseif not state then
     leave_line(ticket)
     redis.call('UNLINK', PROGRESS_PREFIX .. id_of(ticket))
     redis.call('EXPIRE', RESULTS_PREFIX .. id_of(ticket), digits(policy.result_ttl_seconds), 'NX')
@@ -79,8 +83,11 @@ local function sweep_cancels(caught_up)
   for _, entry in ipairs(entries) do
     local id = valid_name(to_map(entry[2]).id) or ''
     local ticket = redis.pcall('HGET', STATE_PREFIX .. id, 'ticket')
-    local state = type(ticket) == 'string' and read_state(ticket)
-    if not (state and state.outcome) and has_outlived_its_key(entry[1], state and ticket, caught_up) then
+    local state, is_newer
+    if type(ticket) == 'string' then state, is_newer = read_state(ticket) end
+    if is_newer and redis.call('HGET', STATE_PREFIX .. id, 'status') ~= 'finished' then
+      redis.call('EXPIRE', CANCEL_PREFIX .. id, digits(policy.until_ended_seconds))
+    elseif not (state and state.outcome) and has_outlived_its_key(entry[1], state and ticket, caught_up) then
       redis.call('SET', CANCEL_PREFIX .. id, 1, 'EX', CANCEL_SECONDS)
     end
     if state and state.status == 'waiting' then
@@ -143,6 +150,7 @@ end
 local function start(key, ticket)
   local state = take(key, ticket)
   if not state then return nil end
+  if not interruption(id_of(ticket), state.deadline) and needs_newer_worker(state) then return defer(ticket) end
   redis.call('ZREM', DEADLINES, ticket)
   judge(state)
   if state.verdict then return enter_line(state) end
@@ -238,10 +246,12 @@ count_waiting()
 milliseconds_until_due()
 redis.call('ZCARD', STRAYS)
 redis.call('ZCARD', LINES)
+redis.call('ZCARD', DEFERRED)
 
 repeat_lost_claim()
 local repeated = #claims > 0
 local caught_up, request_cursor = index_slice()
+if has_room() then recall_deferred(offer) end
 sweep_leases_and_deadlines()
 sweep_cancels(caught_up)
 if not repeated then
@@ -261,5 +271,6 @@ local strays = offer_strays()
 local last_wake = redis.pcall('XREVRANGE', WAKE, '+', '-', 'COUNT', 1)[1]
 return {
   caught_up and 1 or 0, (more or repeated or not caught_up) and 1 or 0, count_waiting(),
-  milliseconds_until_due(), request_cursor, last_wake and last_wake[1] or '0-0', strays, claims,
+  milliseconds_until_due(), request_cursor, last_wake and last_wake[1] or '0-0', strays, claims, deferred_ids,
+  now,
 }

@@ -1,8 +1,9 @@
 """What passes between a worker and its consumer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from tailrace.consumer.clock import RedisClock
 from tailrace.errors import RequestError
 from tailrace.messages import Result
 
@@ -24,6 +25,8 @@ class QueuePolicy:
     dead_length: int = 1000
     dead_bytes: int = 32 * 2**20
     """For the payloads and blobs of all dead entries together."""
+    progress_version: int = 1
+    """The newest that the worker's engine reads."""
     accounting: bool = False
     usage_length: int | None = None
     """None drops no entry."""
@@ -91,6 +94,8 @@ class Claim:
     """Empty for a large entry until it is loaded, and for one that is gone."""
     prefix: str = ""
     """Of its queue's keys."""
+    clock: RedisClock = field(default_factory=RedisClock)
+    """Of the Redis node that holds it. Every moment in a result is on this clock."""
     priority: int = 0
     tenant: str = ""
     adapter: str = ""
@@ -100,6 +105,11 @@ class Claim:
     @property
     def arrival_ms(self) -> int:
         return int(self.entry_id.partition("-")[0])
+
+    @property
+    def host_arrival_ms(self) -> int:
+        """The arrival on this host's clock."""
+        return self.arrival_ms - self.clock.ahead_ms
 
 
 @dataclass(frozen=True, slots=True)

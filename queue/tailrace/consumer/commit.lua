@@ -115,9 +115,10 @@ end
 local function commit(at)
   local ticket, token, number, action = unpack(ARGV, at, at + 3)
   local id = id_of(ticket)
-  local owner, last_number, deadline, account, charged =
-    unpack(redis.pcall('HMGET', STATE_PREFIX .. id, 'token', 'commit', 'deadline', 'account', 'tokens'))
+  local owner, last_number, deadline, account, charged, version =
+    unpack(redis.pcall('HMGET', STATE_PREFIX .. id, 'token', 'commit', 'deadline', 'account', 'tokens', 'v'))
   if owner ~= token then return 'lost' end
+  if is_newer_version(version) then return 'lost' end
   -- The network may deliver a call after its repeat and later ones. Nobody waits for its reply.
   if tonumber(number) < tonumber(last_number) then return end
 

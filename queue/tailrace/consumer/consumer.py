@@ -12,6 +12,7 @@ import structlog
 
 from tailrace.blobs import UNTIL_ENDED_SECONDS
 from tailrace.consumer.claims import Backlog, Claim, Claimed, Commit, Loaded, QueuePolicy, Room
+from tailrace.consumer.clock import RedisClock, host_ms
 from tailrace.consumer.commit_arguments import commit_calls
 from tailrace.consumer.last_entry import last_entry
 from tailrace.consumer.loading import load_claim
@@ -20,7 +21,7 @@ from tailrace.consumer.scripts import Script
 from tailrace.consumer.strays import Stray, judge_stray
 from tailrace.errors import RedisAccessError, RequestError, TailraceError
 from tailrace.keys import QueueKeys
-from tailrace.messages import Result
+from tailrace.messages import WIRE_VERSION, Result
 from tailrace.presence import WorkerInfo, decode_worker, encode_worker
 from tailrace.redis_io.connection import LONGEST_BLOCK_MS, REDIS_ERRORS, connect, explain
 from tailrace.redis_io.eviction import refuse_eviction
@@ -57,7 +58,7 @@ class Consumer:
         self._redis: Any = connect(url)
         self._retrying = Retrying(url)
         self._instance = secrets.token_hex(8)
-        self._claim = Script("claim.lua", after=[*ORDERING_PARTS, "index.lua", "choose.lua"])
+        self._claim = Script("claim.lua", after=[*ORDERING_PARTS, "index.lua", "choose.lua", "deferred.lua"])
         self._commit = Script("commit.lua", after=[*ORDERING_PARTS, "dead_letters.lua"])
         self._settle_stray = Script("settle_stray.lua", after=["shared.lua", "dead_letters.lua"])
         self._announce = Script("announce.lua")
@@ -66,7 +67,7 @@ class Consumer:
             *(keys.strays, keys.wake, keys.cancels, keys.dead),
             *(keys.state(""), keys.results(""), keys.progress(""), keys.cancel(""), keys.blob_prefix),
             *(keys.done(""), keys.dead_payload("")),
-            *(keys.usage, keys.weights, keys.lines, keys.offers, *keys.ordering_prefixes),
+            *(keys.usage, keys.weights, keys.lines, keys.offers, *keys.ordering_prefixes, keys.deferred),
         ]
         self._lease_ms = round(policy.lease_seconds * 1000)
         self._policy_json = msgspec.json.encode(
@@ -74,12 +75,13 @@ class Consumer:
             | dataclasses.asdict(limits)
             | {"lease_ms": self._lease_ms, "instance": self._instance}
             | {"least_weight": LEAST_WEIGHT, "most_weight": MOST_WEIGHT}
-            | {"until_ended_seconds": UNTIL_ENDED_SECONDS}
+            | {"until_ended_seconds": UNTIL_ENDED_SECONDS, "wire_version": WIRE_VERSION}
         )
         self._cursors = dict.fromkeys([keys.requests, keys.wake, keys.cancels], STREAM_START)
         self._indexing_since: float | None = None
         self._indexing_calls = 0
         self._renewed_at = 0.0
+        self._clock = RedisClock()
 
     async def close(self) -> None:
         await self._redis.aclose()
@@ -130,13 +132,19 @@ class Consumer:
             *(room.slots, room.tokens, room.endings, int(room.suspect), int(waits_for_index)),
             *(room.running, room.up_to, *room.displaceable),
         ]
+        asked_ms = host_ms()
         reply = await self._retrying(partial(self._claim.run, self._redis, keys, arguments))
-        caught_up, more, backlog, due_ms, request_cursor, wake_cursor, strays, claims = reply
+        caught_up, more, backlog, due_ms, request_cursor, wake_cursor, strays, claims, deferred, now_ms = (
+            reply
+        )
+        self._clock.observe(now_ms, asked_ms)
+        for request_id in deferred:
+            structlog.get_logger().warning("left for a newer worker", request=request_id.decode())
         self._indexing_since = None if caught_up else started
         self._indexing_calls = 0 if caught_up else self._indexing_calls + 1
         self._cursors |= {self.keys.requests: request_cursor, self.keys.wake: wake_cursor}
         return Claimed(
-            claims=[_read_claim(self.keys.prefix, token, *claim) for claim in claims],
+            claims=[_read_claim(self.keys.prefix, self._clock, token, *claim) for claim in claims],
             strays=strays,
             more=bool(more),
             backlog=Backlog(*backlog),
@@ -213,6 +221,7 @@ def _error(code: bytes, reason: bytes = b"") -> RequestError:
 
 def _read_claim(
     prefix: str,
+    clock: RedisClock,
     token: bytes,
     ticket: bytes,
     entry_id: bytes,
@@ -240,6 +249,7 @@ def _read_claim(
         verdict=_error(verdict, reason) if verdict else None,
         fields=dict(zip(fields[::2], fields[1::2], strict=True)),
         prefix=prefix,
+        clock=clock,
         priority=priority,
         tenant=tenant.decode(errors="replace"),
     )

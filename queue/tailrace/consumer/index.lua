@@ -59,6 +59,8 @@ local function index_entry(entry_id, flat)
     write_state(state, 'v', STORED_VERSION, 'status', 'waiting', 'worker', '', 'attempts', 0,
       'ticket', ticket, 'priority', priority, 'size', size, 'blobs', blobs)
     expire_blobs(id, blobs, policy.until_ended_seconds)
+    local version = whole_number(fields.v, 2, 2 ^ 31)
+    if version then write_state(state, 'entry_version', version) end
     if deadline then write_state(state, 'deadline', deadline) end
     if result_ttl then write_state(state, 'result_ttl', result_ttl) end
     if fields.tenant and #fields.tenant <= 256 then write_state(state, 'tenant', fields.tenant) end

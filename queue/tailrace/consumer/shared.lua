@@ -29,6 +29,7 @@ local TURNS_PREFIX = KEYS[22] -- sorted set for each priority: waiting line by i
 local SHARE_PREFIX = KEYS[23] -- record for each priority, and for each line
 local HOME_PREFIX = KEYS[24] -- record for each affinity; see homes.lua
 local HOMES_PREFIX = KEYS[25] -- sorted set for each worker: affinity by its last use
+local DEFERRED = KEYS[26] -- sorted set in text order: tickets that wait for a newer worker; see deferred.lua
 
 -- ARGV[1] is the caller's QueuePolicy as JSON, with its limits and the name of its `instance`.
 local policy = cjson.decode(ARGV[1])
@@ -103,11 +104,17 @@ local function entry_id_of(ticket)
   return string.match(ms, '^0*(%d+)$') .. '-' .. string.match(sequence, '^0*(%d+)$')
 end
 
--- The state of the request that holds this ticket, or nil if someone removed or replaced it.
+local function is_newer_version(version)
+  return (tonumber(version) or STORED_VERSION) > STORED_VERSION
+end
+
+-- The state of the request that holds this ticket, or nil if someone removed or replaced it. If a newer worker
+-- wrote it, the results are nil and true.
 local function read_state(ticket)
   local flat = redis.pcall('HGETALL', STATE_PREFIX .. id_of(ticket))
   if failed(flat) then return nil end
   local state = to_map(flat)
+  if is_newer_version(state.v) then return nil, true end
   return state.ticket == ticket and state or nil
 end
 

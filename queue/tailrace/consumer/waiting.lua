@@ -20,6 +20,7 @@ local function leave_line(ticket, state)
     give_up_place(account, place_of(account, state))
   end
   redis.call('ZREM', SUSPECTS, ticket)
+  redis.call('ZREM', DEFERRED, ticket)
   redis.call('ZREM', DEADLINES, ticket)
 end
 

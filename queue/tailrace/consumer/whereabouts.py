@@ -18,6 +18,7 @@ class Whereabouts(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Of a waiting request. Until a worker has indexed them, entries count in order of arrival."""
     worker: str | None = None
     lease_lapsed: bool = False
+    needs_newer_worker: bool = False
     outcome: str | None = None
     reason: str | None = None
 
@@ -31,7 +32,9 @@ async def locate(redis: Any, keys: QueueKeys, request_id: str) -> Whereabouts:
             return Whereabouts(id=request_id, status="waiting", attempts=0, ahead=ahead)
         state = await read_state(redis, keys, request_id)
     found = Whereabouts(id=request_id, status="unknown", attempts=int(state.get("attempts", 0)))
-    if state.get("status") == "waiting":
+    if "ticket" in state and await redis.zscore(keys.deferred, state["ticket"]) is not None:
+        found.status, found.needs_newer_worker = "waiting", True
+    elif state.get("status") == "waiting":
         found.status, found.ahead = "waiting", await redis.zrank(keys.waiting, state["ticket"]) or 0
     elif state.get("status") == "running":
         found.status, found.worker = "running", state["worker"]

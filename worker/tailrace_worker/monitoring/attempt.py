@@ -8,7 +8,7 @@ from tailrace_engine.open_request import OpenRequest
 
 @dataclass(slots=True, eq=False)
 class Attempt:
-    """Moments are Unix milliseconds, and 0 until they come."""
+    """Moments are Unix milliseconds on this host's clock, and 0 until they come."""
 
     claim: Claim
     claimed_ms: int

@@ -32,7 +32,7 @@ class Recorder:
         if attempt.is_resumed:
             self.metrics.resumes += 1
         else:
-            self.metrics.queue_seconds.observe(_seconds(claim.arrival_ms, attempt.claimed_ms))
+            self.metrics.queue_seconds.observe(_seconds(claim.host_arrival_ms, attempt.claimed_ms))
 
     def started(self, claim: Claim, request: OpenRequest) -> None:
         attempt = self._by_key[request.key] = self._by_claim[claim]
@@ -80,7 +80,7 @@ class Recorder:
             return
         attempt.first_token_ms = now_ms
         if not attempt.is_resumed:
-            self.metrics.first_token_seconds.observe(_seconds(attempt.claim.arrival_ms, now_ms))
+            self.metrics.first_token_seconds.observe(_seconds(attempt.claim.host_arrival_ms, now_ms))
 
     def _leave(self, claim: Claim, outcome: str, last: Result | None) -> Attempt:
         attempt = self._by_claim.pop(claim)
@@ -92,5 +92,5 @@ class Recorder:
 
 
 def _seconds(start_ms: int, end_ms: int) -> float:
-    """Arrival is by Redis's clock, which may be ahead of this host's."""
+    """A clock may be set back between the two moments."""
     return max(0, end_ms - start_ms) / 1000

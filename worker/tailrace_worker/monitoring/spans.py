@@ -70,7 +70,7 @@ class Spans:
     def _write(self, attempt: Attempt, outcome: str, last: Result | None) -> None:
         claim, end = attempt.claim, time.time_ns()
         claimed, first_token = attempt.claimed_ms * 10**6, attempt.first_token_ms * 10**6
-        start = claimed if attempt.is_resumed else min(claim.arrival_ms * 10**6, claimed)
+        start = claimed if attempt.is_resumed else min(claim.host_arrival_ms * 10**6, claimed)
         parent = self._propagator.extract(_trace_headers(claim))
         span = self._tracer.start_span(f"process {self._queue}", parent, SpanKind.CONSUMER, start_time=start)
         if not span.is_recording():

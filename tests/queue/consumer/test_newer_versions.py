@@ -1,0 +1,84 @@
+"""A request that this worker cannot read is left whole for one that can."""
+
+import msgspec
+import pytest
+
+from tailrace.consumer import Commit, Room
+from tailrace.consumer.whereabouts import locate
+from tests.queue.consumer.conftest import BODY, ids, tokens
+from tests.support.raw_queue import KEYS, joined
+from tests.support.redis import eventually
+
+
+def delta(version):
+    return msgspec.msgpack.encode({"v": version, "unknown": b"\x00"})
+
+
+async def leave_newer(kind, queue, holder, how="hand_back", **fields):
+    """Adds the request `r` as a newer producer or worker would leave it."""
+    if kind == "entry":
+        await queue.add("r", BODY, v=2, unknown="field", **fields)
+        return
+    await queue.add("r", BODY, **fields)
+    [claim] = await holder.take()
+    await holder.append(claim, tokens(0, 5), delta(1))
+    await holder.append(claim, tokens(1, 6), delta(2 if kind == "progress" else 1))
+    await (holder.lapse(claim) if how == "lapse" else holder.commit([Commit(claim, how)]))
+    if kind == "state":
+        await queue.redis.hset(KEYS.state("r"), "v", 2)
+
+
+@pytest.mark.parametrize("kind", ["entry", "progress", "state"])
+async def test_it_blocks_no_line_and_costs_no_attempt_until_it_can_be_read(
+    queue, one, make_holder, monkeypatch, kind
+):
+    await leave_newer(kind, queue, one)
+    await queue.add("behind", BODY)
+    assert ids(await one.take(slots=1)) == ["behind"]
+    state = await queue.state("r")
+    for _ in range(3):
+        claimed = await one.claim(one.info, Room(slots=9, tokens=10**9, endings=9, suspect=True))
+        assert not (claimed.claims or claimed.strays or claimed.more or claimed.backlog)
+    assert (await queue.state("r"), await queue.dead()) == (state, [])
+    assert (await locate(queue.redis, KEYS, "r")).needs_newer_worker
+
+    monkeypatch.setattr("tailrace.consumer.consumer.WIRE_VERSION", 2)
+    await queue.redis.hset(KEYS.state("r"), "v", 1)  # The scripts' own version cannot be raised from here.
+    [claim] = await make_holder("newer", progress_version=2).take()
+    assert (claim.id, claim.attempts, claim.verdict) == ("r", 1, None)
+    assert claim.progress_length == (0 if kind == "entry" else 2)
+    assert not await queue.redis.exists(KEYS.deferred)
+
+
+async def test_the_lapsed_lease_of_a_newer_state_is_left_for_a_newer_worker_to_count(queue, one):
+    await leave_newer("state", queue, one, how="lapse")
+    state = await queue.state("r")
+    assert await one.take() == []
+    assert await queue.state("r") == state
+    await queue.redis.hset(KEYS.state("r"), "v", 1)
+    [claim] = await eventually(one.take)
+    assert (claim.attempts, claim.progress_length) == (2, 2)
+
+
+@pytest.mark.parametrize("kind", ["entry", "progress"])
+@pytest.mark.parametrize("code", ["cancelled", "deadline_exceeded"])
+async def test_a_cancel_or_a_deadline_still_ends_it(queue, one, kind, code):
+    await leave_newer(kind, queue, one, deadline=2**52)
+    assert await one.take() == []
+    if code == "cancelled":
+        await queue.cancel("r")
+    else:
+        await queue.redis.hset(KEYS.state("r"), "deadline", 1)
+        await queue.redis.zadd(KEYS.deadlines, {(await queue.state("r"))["ticket"]: 1}, xx=True)
+    await one.finish(*await one.take())
+    entries = await queue.finished("r")
+    assert (entries[-1]["error"]["code"], await queue.dead()) == (code, [])
+    assert joined(entries, "token_ids") == ([] if kind == "entry" else [5, 6])
+    assert not await queue.redis.exists(KEYS.deferred)
+
+
+async def test_a_newer_worker_finds_what_it_can_read_behind_many_that_it_cannot(queue, one, make_holder):
+    await queue.add_many([f"later{n}" for n in range(70)], BODY, v=9)
+    await leave_newer("progress", queue, one)
+    assert await one.take() == []
+    assert ids(await eventually(make_holder("newer", progress_version=2).take)) == ["r"]
