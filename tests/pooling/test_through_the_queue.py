@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from tailrace import AsyncClient, Client, Pooling, Request, RequestFailedError
 from tailrace.commands.printing import Echo
+from tailrace.consumer.clock import RedisClock
 from tailrace_engine.pooling import request as pooling_request
 from tailrace_worker.jobs import Jobs
 from tests.pooling.conftest import TEXTS, pool, random_inputs
@@ -96,7 +97,7 @@ async def test_a_hand_back_keeps_every_finished_input(bert, monkeypatch):
     handle = SimpleNamespace(add=lambda added: (core.add(added), opened.set()), abort=core.abort)
     opener = SimpleNamespace(open=open_claim, adapters=Mock())
     jobs = Jobs(handle, opener, Mock(), Mock(), lambda: None)
-    jobs.admit(Mock(prefix="", id="r", verdict=None, isolated=False, priority=0))
+    jobs.admit(Mock(prefix="", id="r", verdict=None, isolated=False, priority=0, clock=RedisClock()))
     await opened.wait()
     steps = [core.step() for _ in range(3)]
     for step in steps:
