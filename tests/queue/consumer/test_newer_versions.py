@@ -5,6 +5,7 @@ import pytest
 
 from tailrace.consumer import Commit, Room
 from tailrace.consumer.whereabouts import locate
+from tailrace_engine.progress import Progress, encode_progress
 from tests.queue.consumer.conftest import BODY, ids, tokens
 from tests.support.raw_queue import KEYS, joined
 from tests.support.redis import eventually
@@ -38,7 +39,7 @@ async def test_it_blocks_no_line_and_costs_no_attempt_until_it_can_be_read(
     state = await queue.state("r")
     for _ in range(3):
         claimed = await one.claim(one.info, Room(slots=9, tokens=10**9, endings=9, suspect=True))
-        assert not (claimed.claims or claimed.strays or claimed.more or claimed.backlog)
+        assert not any([claimed.claims, claimed.strays, claimed.more, claimed.backlog])
     assert (await queue.state("r"), await queue.dead()) == (state, [])
     assert (await locate(queue.redis, KEYS, "r")).needs_newer_worker
 
@@ -75,6 +76,16 @@ async def test_a_cancel_or_a_deadline_still_ends_it(queue, one, kind, code):
     assert (entries[-1]["error"]["code"], await queue.dead()) == (code, [])
     assert joined(entries, "token_ids") == ([] if kind == "entry" else [5, 6])
     assert not await queue.redis.exists(KEYS.deferred)
+
+
+@pytest.mark.parametrize(
+    ("stored", "is_left"),
+    [(encode_progress(Progress(v=v, cached_tokens=2)), v > 1) for v in (1, 2, 1000)] + [(b"damaged", False)],
+)
+async def test_a_newer_version_of_the_engines_progress_is_told_from_damage(queue, one, stored, is_left):
+    await queue.add("r", BODY)
+    await one.commit([Commit(*await one.take(), "hand_back", progress=stored)])
+    assert ids(await one.take()) == ([] if is_left else ["r"])
 
 
 async def test_a_newer_worker_finds_what_it_can_read_behind_many_that_it_cannot(queue, one, make_holder):
