@@ -143,6 +143,24 @@ def test_a_rows_model_chooses_an_adapter_even_if_no_worker_has_named_it_yet(
     assert [body(rows[model])["model"] for model in (name, "gpt-4o")] == [name, Path(tiny_model).name]
 
 
+def test_an_answer_that_is_cut_before_its_format_is_whole_is_an_error_row(batch, folder):
+    (folder / "schema.json").write_text(json.dumps({"enum": ["a long answer, which needs many tokens"]}))
+    content = jsonl(
+        openai={"body": {"messages": HELLO}},
+        own={"messages": HELLO},
+        stopped={"body": {"messages": HELLO, "max_tokens": 99, "stop": ","}},
+        regex={"body": {"messages": HELLO, "guided_regex": "a{99}"}},
+        whole={"body": {"messages": HELLO, "max_tokens": 99}},
+        text={"body": {"messages": HELLO, "response_format": {"type": "text"}}},
+    )
+    outcome = batch(content, "--queue=text", "--temperature=0", "--max-tokens=3", "--json-schema=schema.json")
+    failed = {id: row["error"]["code"] for id, row in outcome.by_id.items() if row["error"]}
+    assert failed == dict.fromkeys(["openai", "own", "stopped", "regex"], "incomplete")
+    assert outcome.status == 1
+    partial = outcome.by_id["stopped"]["response"]["body"]["partial"]
+    assert partial["choices"][0]["message"]["content"] == '"a long answer'
+
+
 def test_answers_fit_the_schema_file_unless_a_row_has_a_format_of_its_own(batch, folder):
     schema = {"properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
     (folder / "schema.json").write_text(json.dumps({"type": "object", **schema}))

@@ -20,7 +20,7 @@ from tailrace.batch.body_reader import BodyReader
 from tailrace.batch.input_file import open_input, read_rows
 from tailrace.batch.jobs import Translator
 from tailrace.batch.journal import Journal
-from tailrace.batch.output_file import OutputFile
+from tailrace.batch.output_file import OutputFile, check_output_name
 from tailrace.batch.private_worker import PrivateWorker
 from tailrace.batch.progress import Progress, note
 from tailrace.batch.row_table import RowTable
@@ -56,10 +56,10 @@ def batch(
     Parameters
     ----------
     input
-        OpenAI batch JSONL, JSONL of requests, CSV with a `prompt` column, or text with a prompt a line.
-        For standard input, give `-`.
+        OpenAI batch JSONL, JSONL or a JSON array of requests, CSV with a `prompt` column, or text with a
+        prompt a line. For standard input, give `-`.
     output
-        Gets a row of OpenAI's batch output for each row of the input, as it finishes.
+        Gets a JSONL row of OpenAI's batch output for each row of the input, as it finishes.
     model
         Start a private Redis and a worker with this model, in place of using --redis.
     max_in_flight
@@ -74,6 +74,7 @@ def batch(
     with _storage_errors(output), ExitStack() as stack:
         if output.exists() and input.exists() and output.samefile(input):
             raise TailraceError(f"{output} is the input: name another file for the output")
+        check_output_name(output)
         schema = read_schema(reading.json_schema) if reading.json_schema else None
         table = stack.enter_context(closing(RowTable()))
         input_sha256 = _load(input, reading, table)
@@ -98,6 +99,7 @@ def batch(
                 run=output_file.run,
                 bodies=BodyReader(reading, schema, image_folder=input.absolute().parent.resolve()),
                 priority=priority,
+                unit=table.unit,
                 entry_fields={"result_ttl": result_ttl, "notify": batch_queue.notify},
                 note_once=progress.note_once,
             )
@@ -147,7 +149,7 @@ def _load(path: Path, options: InputOptions, table: RowTable) -> str:
             table.load(read_rows(file, path, options, note))
         except TailraceError as error:
             raise TailraceError(f"{path}: {error}") from None
-    faults = [f"line {row.line}: {row.fault.message}" for row in table.faults(_FAULTS_SHOWN) if row.fault]
+    faults = [f"{table.unit} {r.line}: {r.fault.message}" for r in table.faults(_FAULTS_SHOWN) if r.fault]
     if table.faulty == table.total:
         raise TailraceError(f"{path} has no requests" + (f"; {faults[0]}" if faults else ""))
     for fault in faults:
@@ -160,7 +162,7 @@ def _load(path: Path, options: InputOptions, table: RowTable) -> str:
 def _resume(output: OutputFile, table: RowTable) -> Progress:
     progress = Progress(table.total)
     for number, line, row in output.written_rows():
-        if not table.has(line, row.custom_id):
+        if not table.has(line, row.custom_id, failed=row.error is not None):
             raise output.foreign_row(number, "matches no row of the input")
         if not table.mark_done(line):
             raise output.foreign_row(number, "repeats an earlier one")

@@ -3,17 +3,16 @@
 import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
 from tailrace.batch.lines import LONGEST_LINE, Line
 from tailrace.batch.rows import InputOptions, Row, invalid, prompt_row
+from tailrace.batch.table_records import NO_DELIMITER, table_records
 from tailrace.errors import TailraceError
 from tailrace.safe_text import excerpt
 
 _DELIMITERS = ",;\t|"
-# For a table of one column, whose commas and semicolons are all text.
-_NO_DELIMITER = "\x1f"
 _HEADER_WITHIN_LINES = 50
 
 
@@ -26,14 +25,18 @@ class _Header(NamedTuple):
     cells: list[str]
 
 
-def csv_rows(lines: Iterable[Line], options: InputOptions, note: Callable[[str], None]) -> Iterator[Row]:
+def csv_rows(
+    lines: Iterable[Line], options: InputOptions, note: Callable[[str], None], is_tsv: bool
+) -> Iterator[Row]:
     """Raises where a fault leaves it unclear where the rows after it begin."""
     lines = iter(lines)
-    top = list(islice(lines, _HEADER_WITHIN_LINES))
+    top = list(islice(lines, (options.header_line or 0) + _HEADER_WITHIN_LINES))
     wanted = _name(options.column or "prompt")
-    header = _find_header(top, wanted)
+    header = _find_header(top, wanted, options.header_line)
     names = list(map(_name, header.cells))
-    delimiter = header.delimiter if len(names) > 1 else _NO_DELIMITER
+    delimiter = header.delimiter if len(names) > 1 else NO_DELIMITER
+    is_tab_separated = delimiter == "\t" or (is_tsv and delimiter == NO_DELIMITER)
+    quoting = options.quoting or (None if is_tab_separated else "csv")
     id_name = "customid" if "customid" in names else "id"
     image_name = None if options.image_column is None else _name(options.image_column)
     if image_name is not None and image_name not in filter(None, names):
@@ -48,7 +51,7 @@ def csv_rows(lines: Iterable[Line], options: InputOptions, note: Callable[[str],
     if unused:
         note(f"columns that are not used: {excerpt(', '.join(unused), 200)}")
 
-    for line, cells in _records(chain(top[header.last_line :], lines), delimiter, header.last_line + 1):
+    for line, cells in table_records(chain(top[header.last_line :], lines), delimiter, quoting):
         if not any(cells) or (len(names) > 1 and list(map(_name, cells)) == names):
             continue
         values = dict(zip(names, cells, strict=False))
@@ -90,36 +93,42 @@ def _header_at(lines: list[Line], wanted: str) -> _Header | None:
     return max(readings, key=lambda header: len(header.cells), default=None)
 
 
-def _find_header(top: list[Line], wanted: str) -> _Header:
-    for start in range(len(top)):
+def _find_header(top: list[Line], wanted: str, given_line: int | None) -> _Header:
+    for start in range(len(top)) if given_line is None else range(len(top))[given_line - 1 : given_line]:
         if header := _header_at(top[start:], wanted):
+            if given_line is None and (row := _row_above(top[:start], header)):
+                raise TailraceError(
+                    f"line {header.first_line} has the cell '{excerpt(wanted)}', but the table seems to "
+                    f"begin with '{excerpt(row.text)}' on line {row.number}: name one of those columns with "
+                    f"--column, or give --header-line {header.first_line} if that line is the header"
+                )
             if header.last_line > header.first_line:  # Raises if its quote is never closed.
-                next(_records(top[start:], header.delimiter, header.first_line))
+                next(table_records(top[start:], header.delimiter, "csv"))
             return header
-    first = next((line.text for line in top if line.text.strip()), "")
+    first = next((line.text for line in top[(given_line or 1) - 1 :] if line.text.strip()), "")
     raise TailraceError(
-        f"no header has a column '{excerpt(wanted)}', and the file begins with '{excerpt(first)}': name the "
+        f"no header has a column '{excerpt(wanted)}', and the table begins with '{excerpt(first)}': name the "
         "column with --column, or give --format text for one prompt a line"
     )
 
 
-def _records(lines: Iterable[Line], delimiter: str, start: int) -> Iterator[tuple[int, list[str]]]:
-    csv.field_size_limit(LONGEST_LINE)
-    # Spaces after a closing quote would be an error.
-    padded_quote = re.compile(rf'(?<=[^"]") +(?={re.escape(delimiter)}|$)')
-    reader = csv.reader(
-        (padded_quote.sub("", line.text) + "\n" for line in lines),
-        delimiter=delimiter,
-        skipinitialspace=True,
-        strict=True,
-    )
-    line = start
-    try:
-        for cells in reader:
-            yield line, [cell.strip() for cell in cells]
-            line = start + reader.line_num
-    except csv.Error:
-        raise TailraceError(
-            f"line {line}: a cell that begins with a quote does not end with one; put the whole cell in "
-            'quotes, and write each quote inside it as ""'
-        ) from None
+def _row_above(above: list[Line], header: _Header) -> Line | None:
+    """A line that is a row of the table and no title, which shows that `header` is a row of data."""
+    if {"id", "customid"} & set(map(_name, header.cells)):
+        return None
+    width = max(place for place, cell in enumerate(header.cells, 1) if cell.strip())
+    if width > 1:
+        rows = (line for line in above if _is_row(line, header.delimiter, width))
+        return next(rows, None)
+    # A lone word may be a line of a quoted cell, or a cell of a table with one column.
+    for delimiter in _DELIMITERS:
+        if len(rows_of_two := [line for line in above if _is_row(line, delimiter, 2)]) > 1:
+            return rows_of_two[0]
+    adjacent = list(takewhile(lambda line: line.text.strip(_DELIMITERS + " "), reversed(above)))
+    return adjacent[-1] if len(adjacent) > 1 else None
+
+
+def _is_row(line: Line, delimiter: str, width: int) -> bool:
+    """A spreadsheet pads a title with empty cells."""
+    cells = next(csv.reader([line.text[:65536]], delimiter=delimiter, skipinitialspace=True), [])
+    return len(cells) >= width and any(cell.strip() for cell in cells[1:])

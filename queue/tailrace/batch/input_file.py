@@ -1,15 +1,17 @@
 """Opens a batch's input, decides what kind of file it is, and reads its rows."""
 
+import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import BinaryIO
 
 from tailrace.batch.csv_rows import csv_rows, is_header
+from tailrace.batch.json_items import json_items
 from tailrace.batch.jsonl_rows import jsonl_rows
 from tailrace.batch.lines import Line, read_lines
 from tailrace.batch.rows import FileFormat, InputOptions, Row, prompt_row
@@ -23,6 +25,8 @@ _FORMATS: dict[str, FileFormat] = {
     ".tsv": "csv",
     ".txt": "text",
 }
+_TAB_SEPARATED = (".tsv", ".tab")
+_ARRAY_OR_INDENTED_OBJECT = re.compile(r"\s*(\[\s*(\{|\Z)|\{\s*\Z)")
 
 
 @contextmanager
@@ -52,18 +56,20 @@ def _rows(file: BinaryIO, name: Path, options: InputOptions, note: Callable[[str
     if first is None:
         return ()
     file_format = options.format or _format_of(name, first, options)
-    for flag, value in ("--column", options.column), ("--image-column", options.image_column):
-        if value is not None and file_format != "csv":
-            raise TailraceError(f"{flag} is for CSV, and this is read as {file_format}")
+    for option in "column", "image_column", "header_line", "quoting":
+        if getattr(options, option) is not None and file_format != "csv":
+            raise TailraceError(f"--{option.replace('_', '-')} is for CSV, and this is read as {file_format}")
     lines = read_lines(file, options.encoding)
     if file_format == "jsonl":
         if options.system is not None or options.raw:
             raise TailraceError("--system and --raw are for CSV and text; a JSONL row has its own messages")
         if options.embed:
             raise TailraceError("--embed is for CSV and text; give a JSONL row the `url` /v1/embeddings")
-        return jsonl_rows(lines)
+        if _has_an_object_a_line(first, file, options):
+            return jsonl_rows(lines)
+        return (row._replace(unit="item") for row in jsonl_rows(json_items(file, options.encoding)))
     if file_format == "csv":
-        return csv_rows(_all_readable(lines), options, note)
+        return csv_rows(_all_readable(lines), options, note, name.suffix.lower() in _TAB_SEPARATED)
     return (
         prompt_row(line.number, None, line.text.strip(), options)
         for line in _all_readable(lines)
@@ -71,10 +77,27 @@ def _rows(file: BinaryIO, name: Path, options: InputOptions, note: Callable[[str
     )
 
 
+def _has_an_object_a_line(first: Line, file: BinaryIO, options: InputOptions) -> bool:
+    """A broken first line of JSONL is one error row, so the line after it is looked at too."""
+    if _ARRAY_OR_INDENTED_OBJECT.match(first.text) and not first.text.rstrip().endswith("]"):
+        return False
+    if not first.text.lstrip().startswith(("[", "{")) or _is_an_object(first):
+        return True
+    lines = (line for line in read_lines(file, options.encoding) if not _is_blank(line))
+    second = next(islice(lines, 1, None), None)
+    if first.text.lstrip().startswith("["):
+        return second is not None and _is_an_object(second)
+    return second is None or not second.text.lstrip().startswith('"')
+
+
+def _is_an_object(line: Line) -> bool:
+    return line.text.lstrip().startswith("{") and line.text.rstrip().endswith("}")
+
+
 def _format_of(name: Path, first: Line, options: InputOptions) -> FileFormat:
     named = _FORMATS.get(name.suffix.lower())
     seen: FileFormat | None = None
-    if first.text.lstrip().startswith("{") and first.text.rstrip().endswith("}"):
+    if _is_an_object(first) or _ARRAY_OR_INDENTED_OBJECT.match(first.text):
         seen = "jsonl"
     elif is_header(first, options):
         seen = "csv"

@@ -10,9 +10,10 @@ from tailrace.batch.body_reader import BodyReader
 from tailrace.batch.output_file import OutputRow, Response, row_id
 from tailrace.batch.rows import Row
 from tailrace.errors import RequestError
-from tailrace.messages import Failure, Request, Result
+from tailrace.messages import Failure, Request, Result, StructuredOutputs
 from tailrace.openai_format import (
     AnyCall,
+    Call,
     error_response,
     whole_response,
 )
@@ -37,6 +38,7 @@ class Job:
     call: AnyCall | None
     requests: list[EncodedRequest]
     size: int
+    constraint: StructuredOutputs | None
     results: dict[str, Result] = field(default_factory=dict)
 
     @property
@@ -49,6 +51,7 @@ class Translator:
     run: str
     bodies: BodyReader
     priority: int
+    unit: str = "line"
     entry_fields: dict[str, object]
     note_once: Callable[[str, str], None]
     # It only grows, so that the rows of an adapter that is unloaded fail, and do not get the base model.
@@ -65,7 +68,7 @@ class Translator:
             call = self.bodies.call(row.url, row.body or {})
             return self._job(row.line, row.custom_id, call, call.requests)
         except RequestError as error:
-            return _error_row(id, row.line, row.custom_id, error)
+            return self._error_row(id, row.line, row.custom_id, error)
 
     def again_with_adapter(self, job: Job) -> Job | OutputRow | None:
         """For a job that was sent before its `model` was known to be an adapter."""
@@ -74,12 +77,12 @@ class Translator:
         try:
             return self._job(job.line, job.custom_id, job.call, job.call.requests)
         except RequestError as error:
-            return _error_row(job.id, job.line, job.custom_id, error)
+            return self._error_row(job.id, job.line, job.custom_id, error)
 
     def output_row(self, job: Job) -> OutputRow:
         results = [job.results[request.id] for request in job.requests]
         if failure := next((result.error for result in results if result.error), None):
-            return _error_row(job.id, job.line, job.custom_id, failure)
+            return self._error_row(job.id, job.line, job.custom_id, failure)
         body: object
         if job.call is None:
             body = msgspec.Raw(encode_result(results[0], as_json=True)[b"json"])
@@ -87,11 +90,16 @@ class Translator:
             asked, served = job.call.model, job.call.requests[0].lora or results[0].model
             if asked and asked != served:
                 difference = f"asks for the model '{excerpt(asked)}', but is answered by '{served}'"
-                self.note_once("model", f"line {job.line} {difference}, like every row with no adapter")
+                self.note_once(
+                    "model", f"{self.unit} {job.line} {difference}, like every row with no adapter"
+                )
             try:
                 body = whole_response(job.call, results, job.id, int(time.time())) | {"model": served}
             except RequestError as error:
-                return _error_row(job.id, job.line, job.custom_id, error)
+                return self._error_row(job.id, job.line, job.custom_id, error)
+        answers = results[-len(job.call.prompts) :] if isinstance(job.call, Call) else results
+        if job.constraint and (failure := _incomplete(answers, job.constraint)):
+            return self._error_row(job.id, job.line, job.custom_id, failure, partial=body)
         return OutputRow(job.id, job.custom_id, Response(200, job.id, body), None)
 
     def _job(self, line: int, custom_id: str | None, call: AnyCall | None, requests: list[Request]) -> Job:
@@ -108,11 +116,36 @@ class Translator:
             encode_request(request, f"{stem}.{number}" if number else stem, fields, _LIMITS)
             for number, request in enumerate(requests)
         ]
-        return Job(id, line, custom_id, call, encoded, sum(entry_bytes(r.fields) for r in encoded))
+        sampling, use = requests[-1].sampling, call.tool_use if isinstance(call, Call) else None
+        # Where a tool call is optional, the grammar allows any text, which is as good when it is cut short.
+        constraint = sampling.structured_outputs if sampling and (use is None or use.forced) else None
+        size = sum(entry_bytes(request.fields) for request in encoded)
+        return Job(id, line, custom_id, call, encoded, size, constraint)
+
+    def _error_row(
+        self, id: str, line: int, custom_id: str | None, error: RequestError | Failure, **more: object
+    ) -> OutputRow:
+        """It has a status as well as `error`, since readers of OpenAI's format look at one or the other."""
+        status, body = error_response(error)
+        failure = Failure(error.code, f"{self.unit} {line}: {body['error']['message']}")
+        return OutputRow(id, custom_id, Response(status, id, body | more), failure)
 
 
-def _error_row(id: str, line: int, custom_id: str | None, error: RequestError | Failure) -> OutputRow:
-    """It has a status as well as `error`, since readers of OpenAI's format look at one or the other."""
-    status, body = error_response(error)
-    failure = Failure(error.code, f"line {line}: {body['error']['message']}")
-    return OutputRow(id, custom_id, Response(status, id, body), failure)
+def _incomplete(results: list[Result], constraint: StructuredOutputs) -> Failure | None:
+    """Structured output is whole only if the model ended it, and neither a limit nor a stop string did."""
+    for output in (output for result in results for output in result.outputs):
+        was_cut = output.finish_reason == "length" or isinstance(output.stop_reason, str)
+        if was_cut and not _is_whole(output.text, constraint):
+            cause = "a stop string"
+            if output.finish_reason == "length":
+                cause = f"its limit of {len(output.token_ids)} tokens: raise --max-tokens or the row's own"
+            return Failure("incomplete", f"the answer does not have its format, as it was cut off by {cause}")
+    return None
+
+
+def _is_whole(text: str, constraint: StructuredOutputs) -> bool:
+    """An answer may end just at the limit. A number may have had more digits to come."""
+    try:
+        return constraint.json is not None and type(msgspec.json.decode(text)) not in (int, float)
+    except (msgspec.DecodeError, RecursionError):
+        return False

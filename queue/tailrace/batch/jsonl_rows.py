@@ -2,28 +2,30 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
-
-import msgspec
 
 from tailrace.batch.lines import Line
 from tailrace.batch.rows import Row, invalid
 from tailrace.errors import RequestError
 from tailrace.openai_format import CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH, JSON_PATHS, RERANK_PATH
+from tailrace.openai_format.json_bodies import decode_body
 from tailrace.safe_text import excerpt
 from tailrace.wire.codec import decoding_errors
-from tailrace.wire.nesting import MAX_DEPTH, MAX_VALUES, check_json
 
 _OPENAI_FIELDS = {"method", "url", "body"}
 _IMPLIED_URLS = {"messages": CHAT_PATH, "input": EMBEDDINGS_PATH, "documents": RERANK_PATH}
 # As Python writes a missing or infinite number.
-_NOT_A_NUMBER = re.compile(rb'": ?-?(NaN|Infinity)[,}]')
+_NOT_A_NUMBER = re.compile(rb'": ?-?(NaN|Infinity)\s*[,}]')
+_ID_VALUE = r'\s*:\s*("(?:[^"\\]|\\.){1,1024}"|-?[0-9]{1,19}(?=\s*[,}]))'
+# Other objects in a request have an `id` too, so that name counts only as the row's first key.
+_WRITTEN_IDS = re.compile(r'"custom_id"' + _ID_VALUE), re.compile(r'\A\s*\{\s*"id"' + _ID_VALUE)
 
 
 def jsonl_rows(lines: Iterable[Line]) -> Iterator[Row]:
     for line in lines:
         if line.fault:
-            yield Row(line.number, fault=line.fault)
+            yield Row(line.number, _id_in_broken_json(line.text), fault=line.fault)
         elif text := line.text.strip():
             yield _row(line.number, text)
 
@@ -37,15 +39,22 @@ def _row(line: int, text: str) -> Row:
             return Row(line, custom_id, None, fields)
         return Row(line, custom_id, *_url_and_body(fields))
     except RequestError as error:
-        return Row(line, custom_id, fault=error)
+        return Row(line, custom_id or _id_in_broken_json(text), fault=error)
+
+
+def _id_in_broken_json(text: str) -> str | None:
+    """The id of a row that cannot be decoded, so that its error row can be matched to it."""
+    if match := _WRITTEN_IDS[0].search(text) or _WRITTEN_IDS[1].search(text):
+        with suppress(RequestError), decoding_errors("JSON"):
+            return str(decode_body(match[1].encode()))
+    return None
 
 
 def _object(data: bytes) -> dict[str, Any]:
-    advice = "each line must be one whole JSON object; `jq -c '.[]'` makes that of an array"
+    advice = "each row must be one whole JSON object"
     try:
-        check_json(data, MAX_DEPTH, MAX_VALUES)
         with decoding_errors("JSON"):
-            fields = msgspec.json.decode(data)
+            fields = decode_body(data)
     except RequestError as error:
         problem = error.message.replace("the body", "it")
         if _NOT_A_NUMBER.search(data):

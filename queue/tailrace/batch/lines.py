@@ -4,7 +4,8 @@ import codecs
 import io
 import re
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from contextlib import contextmanager
+from typing import BinaryIO, NamedTuple, TextIO
 
 from tailrace.errors import RequestError, TailraceError
 from tailrace.safe_text import excerpt
@@ -33,46 +34,64 @@ _DOS_END_OF_FILE = "\x1a"
 
 
 class Line(NamedTuple):
-    """`text` has no line end. `fault` says why it cannot be used."""
+    """`text` is without its line `end`. `fault` says why it cannot be used, and `text` may then be cut."""
 
     number: int
     text: str
     fault: RequestError | None = None
+    end: str = "\n"
 
 
-def read_lines(file: BinaryIO, encoding: str | None) -> Iterator[Line]:
+@contextmanager
+def open_text(file: BinaryIO, encoding: str | None) -> Iterator[TextIO]:
+    """From the file's start, with line ends as they are."""
     file.seek(0)
     encoding = _encoding_of(file.read(4096), encoding)
     file.seek(0)
     try:
-        text_file = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+        text_file = io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="")
     except LookupError:
         raise TailraceError(
             f"--encoding '{excerpt(encoding)}' is unknown; one that exists is cp1252"
         ) from None
-    not_text = f"it is not {encoding} text: save the file as UTF-8, or give --encoding, such as cp1252"
-    number = 1
     try:
-        while text := text_file.readline(LONGEST_LINE + 1):
-            fault = None
-            if len(text) > LONGEST_LINE:
-                fault = RequestError("too_large", f"it is longer than {LONGEST_LINE} characters")
-                while text and not text.endswith("\n"):
-                    text = text_file.readline(LONGEST_LINE)
-                text = ""
-            elif _UNDECODED.search(text):
-                fault = RequestError("invalid_request", not_text)
-            elif "\0" in text:
-                problem = "it has a NUL character: remove that, or give --encoding if the file is UTF-16"
-                fault = RequestError("invalid_request", problem)
-            # Files that were joined have a byte order mark at the start of each.
-            yield Line(number, text.lstrip("\ufeff").rstrip("\n" + _DOS_END_OF_FILE), fault)
-            number += 1
+        yield text_file
     except UnicodeError:
-        raise TailraceError(f"at or after line {number}: {not_text}") from None
+        raise TailraceError(_not_text(encoding)) from None
     finally:
         if not file.closed:
             text_file.detach()
+
+
+def read_lines(file: BinaryIO, encoding: str | None) -> Iterator[Line]:
+    with open_text(file, encoding) as text_file:
+        number = 1
+        try:
+            while text := text_file.readline(LONGEST_LINE + 1):
+                yield checked_line(number, text, text_file.encoding)
+                while len(text) > LONGEST_LINE and not text.endswith(("\n", "\r")):
+                    text = text_file.readline(LONGEST_LINE + 1)
+                number += 1
+        except UnicodeError:
+            raise TailraceError(f"at or after line {number}: {_not_text(text_file.encoding)}") from None
+
+
+def checked_line(number: int, text: str, encoding: str) -> Line:
+    fault = None
+    if len(text) > LONGEST_LINE:
+        fault = RequestError("too_large", f"it is longer than {LONGEST_LINE} characters")
+    elif _UNDECODED.search(text):
+        fault = RequestError("invalid_request", _not_text(encoding))
+    elif "\0" in text:
+        problem = "it has a NUL character: remove that, or give --encoding if the file is UTF-16"
+        fault = RequestError("invalid_request", problem)
+    end = text[len(text.rstrip("\r\n")) :] or "\n"
+    # Files that were joined have a byte order mark at the start of each.
+    return Line(number, text.lstrip("\ufeff").rstrip("\r\n" + _DOS_END_OF_FILE), fault, end)
+
+
+def _not_text(encoding: str) -> str:
+    return f"it is not {encoding} text: save the file as UTF-8, or give --encoding, such as cp1252"
 
 
 def _encoding_of(start: bytes, given: str | None) -> str:

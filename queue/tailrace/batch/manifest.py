@@ -50,10 +50,17 @@ def earlier_run(output: Path, input_sha256: str, options: dict[str, Any]) -> str
     if manifest.input_sha256 != input_sha256:
         raise TailraceError(f"the input has changed since {output} was begun: {_START_OVER}")
     for name in sorted(manifest.options.keys() | options.keys()):
-        if (earlier := manifest.options.get(name)) != options.get(name):
+        earlier, given = manifest.options.get(name), options.get(name)
+        # These two may be added later, since they confirm what is read without them.
+        confirms = earlier is None and (name == "header_line" or (name, given) == ("quoting", "csv"))
+        if earlier != given and not confirms:
             began = _as_given(name, earlier)
             raise TailraceError(f"{output} was begun {began}: do the same, or {_START_OVER}")
     return manifest.run
+
+
+def has_manifest(output: Path) -> bool:
+    return _beside(output).exists()
 
 
 def _read(output: Path) -> _Manifest:

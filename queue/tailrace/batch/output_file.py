@@ -10,9 +10,16 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from tailrace.batch.manifest import earlier_run, new_run
+from tailrace.batch.manifest import earlier_run, has_manifest, new_run
 from tailrace.errors import TailraceError
 from tailrace.messages import Failure
+
+_OTHER_FORMATS = re.compile(
+    r"\.(json|[ct]sv|tab|parquet|pq|arrow|feather|ipc|avro|orc|xls[xmb]?|ods|xml|html?|ya?ml|toml|md|pdf|docx?"
+    r"|np[yz]|pt|pth|safetensors|pkl|pickle|h5|hdf5|msgpack|db|duckdb|sqlite3?|sql"
+    r"|gz|bz2|xz|zstd?|lz4|br|zip|7z|tar|tgz)",
+    re.IGNORECASE,
+)
 
 
 class Response(msgspec.Struct):
@@ -28,6 +35,15 @@ class OutputRow(msgspec.Struct):
     custom_id: str | None
     response: Response | None
     error: Failure | None
+
+
+def check_output_name(path: Path) -> None:
+    """An output that has been begun is resumed under whatever name it has."""
+    if _OTHER_FORMATS.fullmatch(path.suffix) and not (path.exists() and has_manifest(path)):
+        name = path.with_name(path.stem.removesuffix(".jsonl") + ".jsonl")
+        raise TailraceError(
+            f"{path} is named as {path.suffix}, but a batch writes JSON Lines: name it {name}"
+        )
 
 
 def row_id(run: str, line: int) -> str:

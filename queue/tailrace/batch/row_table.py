@@ -26,6 +26,7 @@ class RowTable:
     def __init__(self) -> None:
         self.total = 0
         self.faulty = 0
+        self.unit = "line"
         # With no name, SQLite uses a temporary file that it unlinks at once, so a kill leaves nothing.
         self._database = sqlite3.connect("")
         self._database.executescript(_SCHEMA)
@@ -34,19 +35,18 @@ class RowTable:
         self._database.close()
 
     def load(self, rows: Iterable[Row]) -> None:
-        """An id belongs to the first row that has it. A later one becomes a fault with no id."""
+        """An id belongs to the first sound row that has it. A later one becomes a fault with no id."""
         for row in rows:
+            self.unit = row.unit
             try:
                 self._insert(row)
             except sqlite3.IntegrityError:
-                query = "SELECT line FROM rows WHERE custom_id = ?"
-                (first,) = self._database.execute(query, (row.custom_id,)).fetchone()
-                problem = f"the custom_id '{excerpt(row.custom_id or '')}' is already on line {first}"
-                self._insert(Row(row.line, fault=invalid(problem)))
+                self._insert_repeat(row)
 
-    def has(self, line: int, custom_id: str | None) -> bool:
-        query = "SELECT 1 FROM rows WHERE line = ? AND custom_id IS ?"
-        return self._database.execute(query, (line, custom_id)).fetchone() is not None
+    def has(self, line: int, custom_id: str | None, *, failed: bool) -> bool:
+        """An error row is matched by its line alone if either it or the input's row has no id."""
+        found = self._database.execute("SELECT custom_id FROM rows WHERE line = ?", (line,)).fetchone()
+        return found is not None and (found[0] == custom_id or (failed and None in (found[0], custom_id)))
 
     def mark_done(self, line: int) -> bool:
         """False if it was marked before."""
@@ -60,6 +60,16 @@ class RowTable:
 
     def remaining(self) -> Iterator[Row]:
         return self._select("NOT EXISTS (SELECT 1 FROM done WHERE done.line = rows.line) ORDER BY line")
+
+    def _insert_repeat(self, row: Row) -> None:
+        query = "SELECT line, fault FROM rows WHERE custom_id = ?"
+        first, fault = self._database.execute(query, (row.custom_id,)).fetchone()
+        if fault and not row.fault:  # Such as a row that was cut short, and then written again.
+            self._database.execute("UPDATE rows SET custom_id = NULL WHERE line = ?", (first,))
+            self._insert(row)
+        else:
+            problem = f"the custom_id '{excerpt(row.custom_id or '')}' is already on {row.unit} {first}"
+            self._insert(Row(row.line, fault=invalid(problem)))
 
     def _insert(self, row: Row) -> None:
         fault = (row.fault.code, row.fault.message) if row.fault else (None, None)

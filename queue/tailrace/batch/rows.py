@@ -26,6 +26,10 @@ class InputOptions:
     """The CSV column that has the prompts. Unset is `prompt`."""
     image_column: str | None = None
     """The CSV column that has each prompt's image: a path below the input's folder, or a data URL."""
+    header_line: int | None = None
+    """The line of a CSV file's header. Unset finds it below any title rows."""
+    quoting: Literal["csv", "none"] | None = None
+    """Whether quotes enclose a table's cells, or are text. Only a TSV that can be read both ways needs it."""
     system: str | None = None
     """A system message to put before each prompt of a CSV or text file."""
     raw: Annotated[bool, Parameter(negative="")] = False
@@ -35,7 +39,7 @@ class InputOptions:
     dimensions: int | None = None
     """Of the embeddings, for rows that do not set it."""
     truncate: Annotated[bool, Parameter(negative="")] = False
-    """Cut a text to embed or rerank that is too long for the model, in rows that do not say."""
+    """Cut a text to embed or classify that is too long for the model, in rows that do not say."""
     max_tokens: int | None = None
     """For rows that do not set it. Unset is no limit, but 16 for --raw and /v1/completions."""
     temperature: float | None = None
@@ -54,6 +58,8 @@ class InputOptions:
             )
         if self.image_column is not None and (self.raw or self.embed):
             raise TailraceError("--image-column needs the chat template, which --raw and --embed leave out")
+        if self.header_line is not None and self.header_line < 1:
+            raise TailraceError(f"--header-line must be at least 1, not {self.header_line}")
         if self.dimensions is not None and self.dimensions < 1:
             raise TailraceError(f"--dimensions must be at least 1, not {self.dimensions}")
         if self.max_tokens is not None and self.max_tokens < 1:
@@ -79,6 +85,8 @@ class Row(NamedTuple):
     url: str | None = None
     body: dict[str, Any] | None = None
     fault: RequestError | None = None
+    # A JSON array may be all on one line, so there `line` counts its items, and messages say "item".
+    unit: str = "line"
 
 
 def invalid(problem: str) -> RequestError:

@@ -33,6 +33,7 @@ _STATUSES = {
     "body_too_large": 413,
     "unsupported_media_type": 415,
     "unknown_host": 421,
+    "incomplete": 422,
     "queue_full": 429,
     "unavailable": 503,
 }

@@ -84,9 +84,64 @@ def test_a_table_of_one_column_keeps_its_commas_and_a_cell_its_lines():
     rows = rows_of('prompt\r\none, two; three\r\n"four\r\n\r\nfive"\r\nsix\r\n', "in.csv", raw=True)
     assert [(row.line, row.body["prompt"]) for row in rows] == [
         (2, "one, two; three"),
-        (3, "four\n\nfive"),
+        (3, "four\r\n\r\nfive"),
         (6, "six"),
     ]
+
+
+@pytest.mark.parametrize("layout", ["{1}", "{0}\t{1}", "{1}\t{0}"])
+def test_a_tsv_whose_quotes_may_be_text_is_refused_until_that_is_settled(layout):
+    cells = ['"Half a quotation', "Name a colour", 'He is 6 ft 2"', "Name a fruit"]
+    table = "\n".join(layout.format(*row) for row in [("n", "prompt"), *enumerate(cells)])
+    with pytest.raises(TailraceError, match=r"line 2: .* line 4; .*--quoting none"):
+        rows_of(table, "in.tsv")
+    assert list(prompts_of(table, "in.tsv", quoting="none").values()) == cells
+    assert len(rows_of(table, "in.tsv", quoting="csv")) == 2
+
+
+def test_a_tsv_that_can_be_read_in_only_one_way_needs_no_option():
+    table = 'id\tprompt\na\t"Two\r\n""lines"""\nb\t"Hello," she said\nc\t6 ft 2"\n'
+    assert prompts_of(table, "in.tsv") == {"a": 'Two\r\n"lines"', "b": '"Hello," she said', "c": '6 ft 2"'}
+
+
+def test_a_header_below_what_looks_like_a_row_can_be_named():
+    assert prompts_of("Made by,Ann\nprompt,notes\nWhy?,x\n", "in.csv", header_line=2) == {"row-1": "Why?"}
+
+
+ITEMS = [
+    {"id": "a", "prompt": 'x], {"y\\'},
+    {"id": "b", "prompt": "\\" * 70_000},
+    {"id": "c", "inputs": [[1]]},
+]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(ITEMS),
+        " " + json.dumps(ITEMS),
+        json.dumps(ITEMS, indent=2),
+        "[\n" + ",\n".join(map(json.dumps, ITEMS)) + "\n]\n",
+        "[" + ",\n".join(map(json.dumps, ITEMS)) + "]\n",
+        "\n".join(json.dumps(item, indent=2) for item in ITEMS),
+    ],
+    ids=["one line", "shifted", "indented", "an item a line", "tight brackets", "indented objects"],
+)
+@pytest.mark.parametrize(("name", "saved_as"), [("in.json", "BOM"), ("in.jsonl", "UTF-16"), ("-", "clean")])
+def test_every_item_of_a_json_array_is_a_row(text, name, saved_as):
+    assert [{"id": row.custom_id} | row.body for row in rows_of(SAVED_AS[saved_as](text), name)] == ITEMS
+
+
+def test_half_a_surrogate_pair_reads_as_the_replacement_character():
+    (row,) = rows_of(json.dumps({"custom_id": "a", "prompt": "Nice day \ud83d"}), "in.jsonl")
+    assert (row.custom_id, row.body) == ("a", {"prompt": "Nice day \ufffd"})
+
+
+@pytest.mark.parametrize("rest", [b'"prompt": "cut', b'"prompt": NaN}', b'"prompt": "\xff"}', b"[" * 99])
+@pytest.mark.parametrize("name", [b"custom_id", b"id"])
+def test_a_row_that_cannot_be_decoded_keeps_its_id(name, rest):
+    broken, sound = rows_of(b'{"%s": "caf\\u00e9", %s\n{"prompt": "a"}\n' % (name, rest), "in.jsonl")
+    assert (broken.custom_id, bool(broken.fault), sound.fault) == ("café", True, None)
 
 
 def test_an_unnamed_index_column_is_no_part_of_the_prompt():
@@ -118,6 +173,15 @@ def test_another_encoding_is_named_and_can_be_given():
     ("name", "data", "options", "cause"),
     [
         ("in.csv", "id,question\n1,Why?\n", {}, "--column"),
+        ("in.csv", "id,kind,text\n1,question,Why?\n2,prompt,Write a poem\n3,question,How?\n", {}, "--column"),
+        ("in.csv", "role;kind;text\nsystem;prompt;Be brief\nuser;reply;Hi\n", {}, "--header-line 2"),
+        ("in.csv", ",kind\n0,prompt\n1,reply\n", {}, "--column"),
+        ("in.csv", "kind,text\nquestion,Why?\nanswer,So\n", {"column": "question"}, "'kind,text' on line 1"),
+        ("in.csv", 'id,text\n1,"Write a\nprompt\nfor me"\n', {}, "--column"),
+        ("in.csv", "word\nquick\nprompt\nfast\n", {}, "--column"),
+        ("in.tsv", 'id\tprompt\n1\t"Half\n2\tName a colour\n', {}, "line 2: .*--quoting none"),
+        ("in.json", '[{"prompt": "a"}, {"prompt": "b"', {}, "item 2: a bracket"),
+        ("in.json", '[\n{"prompt": "a},\n{"prompt": "b"}]', {}, "item 1: a quote"),
         ("in.csv", "prompt,Prompt\na,b\n", {}, "twice"),
         ("in.csv", 'prompt\nfine\n"open\nmore\n', {}, "line 3: .*quote"),
         ("in.txt", '{"prompt": "a"}\n', {}, "--format jsonl"),

@@ -86,7 +86,7 @@ def test_each_line_that_is_no_request_gives_one_error_row_and_the_rest_go_on(bat
         b'{"prompt": NaN}': "no NaN",
         b"[1, 2]": "no request",
         b'{"prompt": "\xff"}': "--encoding",
-        b'{"prompt": "\\ud800"}': "not valid JSON",
+        b'{"prompt": "\\ud80"}': "not valid JSON",
         b"[" * 5000: "nesting",
         b'{"custom_id": {}, "prompt": "a"}': "custom_id",
         b'{"prompt": "a", "colour": 1}': "colour",
@@ -115,6 +115,33 @@ def test_a_repeated_custom_id_is_reported_with_both_lines(batch):
     assert outcome.by_id[None]["error"]["message"] == "line 4: the custom_id 'r1' is already on line 1"
     assert tokens_of(outcome.by_id["r1"]) == expected_tokens(prompt_of(1), 3)
     assert outcome.status == 1
+
+
+def test_a_json_array_on_one_line_runs_and_resumes_item_by_item(batch, folder):
+    first = batch(f"[{request_line(1).strip()}, 5, {request_line(2).strip()}]", name="in.json")
+    assert first.by_id[None]["error"]["message"].startswith("item 2: ")
+    (folder / "out.jsonl").write_text(json.dumps(first.by_id["r1"]) + "\n")
+    rows = batch(None, name="in.json").by_id
+    assert rows["r1"] == first.by_id["r1"]
+    assert tokens_of(rows["r2"]) == expected_tokens(prompt_of(2), 3)
+
+
+def test_a_row_that_was_cut_short_and_written_again_runs(batch):
+    outcome = batch(request_line(1)[:30] + "\n" + request_line(1))
+    assert tokens_of(outcome.by_id["r1"]) == expected_tokens(prompt_of(1), 3)
+
+
+def test_a_batch_resumes_under_a_name_and_with_error_rows_that_a_new_one_would_not_get(batch, folder):
+    broken = batch('{"id": "a", "prompt": "cut\n' + request_line(1)).by_id["a"]
+    (folder / "out.json").write_text(json.dumps(broken | {"custom_id": None}) + "\n")
+    (folder / "out.jsonl.resume").rename(folder / "out.json.resume")
+    assert list(batch(None, output="out.json").by_id) == [None, "r1"]
+
+
+def test_an_option_that_confirms_how_a_table_was_read_may_be_added_on_resuming(batch):
+    first = batch("prompt\nWhy?\n", "--max-tokens=1", name="in.tsv")
+    assert batch(None, "--max-tokens=1", "--quoting=csv", "--header-line=1", name="in.tsv").rows == first.rows
+    assert "begun without --quoting" in batch(None, "--max-tokens=1", "--quoting=none", name="in.tsv").said
 
 
 def test_ids_and_faults_stay_text_in_the_terminal(batch):
@@ -153,7 +180,11 @@ def test_a_pipe_is_read(folder):
     [
         (None, [], "out.jsonl", "cannot use in.jsonl: No such file"),
         ("\n\n", [], "out.jsonl", "has no requests"),
-        ('[{"prompt": "a"}]', [], "out.jsonl", "jq -c"),
+        ('["a"]', [], "out.jsonl", "item 1: it is no request"),
+        (request_line(1), [], "x.parquet", "name it x.jsonl"),
+        (request_line(1), [], "x.CSV", "name it x.jsonl"),
+        (request_line(1), [], "x.json", "name it x.jsonl"),
+        (request_line(1), [], "x.jsonl.gz", "name it x.jsonl"),
         (request_line(1), [], "in.jsonl", "is the input"),
         (request_line(1), [], "no/out.jsonl", "cannot use no/out.jsonl"),
         (request_line(1), [], ".", "not a plain file"),
