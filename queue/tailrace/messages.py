@@ -53,6 +53,7 @@ class Sampling(msgspec.Struct, ForPydantic, kw_only=True, omit_defaults=True, fo
     bad_words: list[str] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    max_logprob_values: int | None = None
     skip_special_tokens: bool | None = None
     detokenize: bool | None = None
     beam_width: int | None = None
@@ -69,6 +70,11 @@ class Pooling(msgspec.Struct, ForPydantic, kw_only=True, omit_defaults=True, for
     dimensions: int | None = None
     truncate: bool | None = None
     prompt_name: str | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    max_tokens_per_query: int | None = None
+    max_tokens_per_doc: int | None = None
+    verify_token_ids: bool | None = None
 
 
 class Transcription(
@@ -98,6 +104,7 @@ class Request(msgspec.Struct, ForPydantic, kw_only=True, omit_defaults=True, for
     pooling: Pooling | None = None
     transcription: Transcription | None = None
     output: OutputKind | None = None
+    continuous_usage: bool | None = None
     return_token_matrix: bool | None = None
     return_hidden_states: bool | None = None
     tools: list[dict[str, Any]] | None = None

@@ -14,6 +14,7 @@ from tests.support.images import chat, data_url, noise, url_part
 from tests.support.redis import wait_until
 
 TEXTS = ["The fox is quick.", "Water flows.", "a"]
+LONG = "The fox is quick. " * 40 + "Water flows. " * 40
 GREEDY = {"temperature": 0, "max_tokens": 8}
 EMBED, RERANK = "/v1/embeddings", "/v1/rerank"
 
@@ -28,7 +29,10 @@ def test_every_form_of_input_and_encoding_gives_the_queues_embeddings(client, di
     ids = AutoTokenizer.from_pretrained(ranker[0])(TEXTS).input_ids
     for given, rows in (TEXTS, 3), (TEXTS[0], 1), (ids, 3), (ids[0], 1):
         for encoding in {}, {"encoding_format": "float"}:  # unset, the client asks for base64
-            response = checked(client.embeddings.create(model="bert", input=given, **encoding))
+            own = {"own_token_ids": True}
+            response = checked(
+                client.embeddings.create(model="bert", input=given, extra_body=own, **encoding)
+            )
             np.testing.assert_allclose(vectors(response), expected[:rows], atol=1e-5)
             assert response.usage.prompt_tokens == response.usage.total_tokens == sum(map(len, ids[:rows]))
     short = client.embeddings.create(model="bert", input=TEXTS, dimensions=8, extra_body={"normalize": True})
@@ -43,6 +47,39 @@ def test_long_input_is_refused_unless_it_may_be_cut(client):
     assert refusal.value.param == "input"
     for option in {"truncate": True}, {"truncate_prompt_tokens": -1}:
         assert len(client.embeddings.create(**call, extra_body=option).data) == 2
+
+
+@pytest.mark.parametrize(("side", "count"), [("right", 20), ("left", 20), ("right", 512)])
+def test_truncate_prompt_tokens_keeps_what_transformers_keeps(client, direct, ranker, side, count):
+    tokenizer = AutoTokenizer.from_pretrained(ranker[0], truncation_side=side)
+    ids = tokenizer(LONG, truncation=True, max_length=min(count, 130)).input_ids
+    options = {"truncate_prompt_tokens": count, "truncation_side": side}
+    response = client.embeddings.create(model="bert", input=LONG, extra_body=options)
+    assert response.usage.prompt_tokens == len(ids)
+    np.testing.assert_allclose(
+        vectors(response), direct("bert", task="embed", inputs=[ids]).pooled, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "reference"),
+    [
+        ({}, {"max_length": 130}),
+        ({"truncate_prompt_tokens": 512}, {"max_length": 130}),
+        ({"truncate_prompt_tokens": 30}, {"max_length": 30}),
+        ({"max_tokens_per_doc": 4096}, {"max_length": 130}),
+        ({"max_tokens_per_doc": 9}, {"document_tokens": 9}),
+    ],
+)
+def test_a_long_document_is_cut_as_cohere_and_vllm_cut_it(http, ranker, options, reference):
+    tokenizer = AutoTokenizer.from_pretrained(ranker[0])
+    beside_document = len(tokenizer.tokenize("fox")) + tokenizer.num_special_tokens_to_add(pair=True)
+    length = reference.get("max_length") or beside_document + reference["document_tokens"]
+    pair = tokenizer("fox", LONG, truncation="only_second", max_length=length, return_tensors="pt")
+    body = {"model": "bert", "query": "fox", "documents": [LONG], "normalize": False}
+    reply = http.post(RERANK, json=body | options).json()
+    assert reply["usage"]["total_tokens"] == length
+    assert reply["results"][0]["relevance_score"] == pytest.approx(ranker[1](**pair).logits.item(), abs=1e-4)
 
 
 @pytest.mark.parametrize("path", [RERANK, "/v2/rerank", "/rerank"])
@@ -67,7 +104,12 @@ def test_documents_are_ranked_as_transformers_scores_them(http, ranker, path):
     [
         (EMBED, {"input": []}, "input has an empty list"),
         (EMBED, {"input": [1, "a"]}, "input is not valid"),
-        (EMBED, {"input": [10**6]}, "outside the vocabulary"),
+        (EMBED, {"input": [10**6], "own_token_ids": True}, "outside the vocabulary"),
+        (EMBED, {"input": [[15339, 1917]]}, "check_embedding_ctx_length=False"),
+        (EMBED, {"input": ["a", [0, 17]]}, "input[1] is token ids"),
+        (EMBED, {"input": "a", "truncate_prompt_tokens": 0}, "truncate_prompt_tokens must be at least 1"),
+        (EMBED, {"input": "a", "truncate_prompt_tokens": 1}, "leaves no room"),
+        (RERANK, {"query": "a", "documents": ["b " * 200], "truncate": False}, "too long"),
         (EMBED, {"input": "a", "dimensions": 65}, "dimensions must be from 1 to 64"),
         (EMBED, {"input": "a", "encoding_format": "int8"}, "encoding_format"),
         (EMBED, {"input": "a", "stream": True}, "stream is not supported"),

@@ -3,11 +3,13 @@ import tracemalloc
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from transformers import AutoTokenizer
 
 from tailrace import Pooling, Request, RequestError, Sampling
 from tailrace_engine import Engine, EngineConfig
 from tailrace_engine.pooling import request as pooling_request
 from tailrace_engine.pooling.inputs import InputReader
+from tailrace_engine.text.tokenizer import Tokenizer
 from tests.pooling.conftest import EMBEDDER, assert_close, pool, random_inputs, states_of
 from tests.support.engines import Rig, Stream, ask
 
@@ -61,6 +63,36 @@ def test_of_a_long_text_that_starts_with_few_tokens_little_is_tokenized(monkeypa
     assert sum(lengths) < len(text) / 5
     cut = pool(rig, inputs=[text, "word " * 300], pooling={"truncate": True}).pooled
     assert np.array_equal(*cut)
+
+
+@pytest.mark.parametrize("truncate", [False, True])
+def test_of_texts_of_megabytes_no_more_is_tokenized_than_the_model_can_read(llama, monkeypatch, truncate):
+    rig, lengths, token_ids = llama[0], [], InputReader._token_ids
+
+    def counting(reader, texts, characters):
+        lengths.extend(min(len(text), characters) for text in texts)
+        return token_ids(reader, texts, characters)
+
+    monkeypatch.setattr(InputReader, "_token_ids", counting)
+    # One long token in the vocabulary, such as a rule of dashes, must not make every text costly.
+    monkeypatch.setattr(Tokenizer, "longest_token", property(lambda _: 512), raising=False)
+    texts = ["Water flows. " * 100_000] * 6
+    if truncate:
+        cut = pool(rig, inputs=[*texts, texts[0][:5000]], pooling={"truncate": True}).pooled
+        assert np.array_equal(cut[0], cut[-1])
+    else:
+        with pytest.raises(RequestError, match=r"inputs\[0\] is too long"):
+            rig.one(Request(inputs=texts))
+    assert sum(lengths) < sum(map(len, texts)) / 100
+
+
+def test_token_ids_to_verify_pass_only_with_the_models_own_special_tokens():
+    rig, verify = Rig(EMBEDDER), {"verify_token_ids": True}
+    own = AutoTokenizer.from_pretrained(EMBEDDER)("hello world").input_ids
+    assert np.array_equal(*pool(rig, inputs=["hello world", own], pooling=verify).pooled)
+    for ids in [15339, 1917], [100_000], own[:-1], own[1:]:
+        with pytest.raises(RequestError, match="check_embedding_ctx_length=False"):
+            pool(rig, inputs=[ids], pooling=verify)
 
 
 def test_a_long_tensor_of_token_ids_is_cut_before_it_is_read(bert):

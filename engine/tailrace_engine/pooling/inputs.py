@@ -16,7 +16,14 @@ from tailrace_engine.text.tokenizer import Tokenizer, check_unicode
 
 MAX_INPUTS = 16_384
 MAX_TOKENS = 2**21
-_TEXTS_AT_ONCE = 128  # so that a request past a limit is refused before the rest is tokenized
+# A request past a limit is refused before more than this much of the rest is tokenized.
+_TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 128, 2**15
+_CHARACTERS_PER_TOKEN = 6  # Prose has fewer, so that one prefix is usually enough.
+# Cutting a text changes the tokens of the word that is cut, so this many more than the limit are read.
+_MARGIN_TOKENS = 256
+# White space and unknown words may give no tokens or one, and tokenizing takes about 100 bytes a character.
+_MAX_CHARACTERS = 2**21
+_OPENAI_VOCABULARY = 100_277  # The size of cl100k_base, the encoding of OpenAI's embedding models.
 
 
 class InputReader:
@@ -27,7 +34,15 @@ class InputReader:
     ) -> None:
         self._request, self._settings, self._tokenizer, self._info = request, settings, tokenizer, info
         self._pooling = request.pooling or Pooling()
-        self._limit = min(info.context_limit, settings.max_seq_length or info.context_limit)
+        pooling = self._pooling
+        for name in "truncate_prompt_tokens", "max_tokens_per_query", "max_tokens_per_doc":
+            if (count := getattr(pooling, name)) is not None and count < 1:
+                raise _invalid(f"pooling.{name} must be at least 1, not {count}")
+        self._limit = min(
+            filter(None, (info.context_limit, settings.max_seq_length, pooling.truncate_prompt_tokens))
+        )
+        self._truncates = bool(pooling.truncate or pooling.truncate_prompt_tokens)
+        self._cuts_left = (pooling.truncation_side or tokenizer.pretrained.truncation_side) == "left"
 
     def read(self, *, joins_pairs: bool) -> list[Tokens]:
         """Unless it `joins_pairs`, a query is the first input and its documents follow."""
@@ -47,14 +62,18 @@ class InputReader:
         if field != "inputs":
             items, types = [items], None if types is None else [types]
         _check_count(items, field)
+        if self._pooling.max_tokens_per_query or self._pooling.max_tokens_per_doc:
+            raise _invalid("pooling.max_tokens_per_query and pooling.max_tokens_per_doc go with documents")
         if types is not None and len(types) != len(items):
             raise _invalid(f"token_type_ids has {len(types)} lists, but inputs has {len(items)}")
         names = [f"inputs[{index}]" for index in range(len(items))] if field == "inputs" else [field]
         texts = {name: item for name, item in zip(names, items, strict=True) if isinstance(item, str)}
         encoded = self._encode(texts, self._prompt())
-        template = Template(self._tokenizer.pretrained, pair=False)
+        template = self._template(pair=False)
         for name, item, own_types in zip(names, items, types or [None] * len(items), strict=True):
             if name not in texts:
+                if self._pooling.verify_token_ids:
+                    _verify_own_tokens(item, template, name)
                 yield self._given_tokens(item, own_types, name)
             elif own_types is not None:
                 raise _invalid(f"token_type_ids goes with token ids, but {name} is text")
@@ -62,20 +81,25 @@ class InputReader:
                 yield self._fit(template, [next(encoded)], name)
 
     def _pairs(self, joins: bool) -> Iterator[Tokens]:
-        request, template = self._request, Template(self._tokenizer.pretrained, pair=joins)
+        request, template = self._request, self._template(pair=joins)
         _check_count(request.documents, "documents")
         if request.token_type_ids is not None:
             raise _invalid("token_type_ids goes with token ids, not with query")
         documents = {f"documents[{index}]": text for index, text in enumerate(request.documents or ())}
         query = next(self._encode({"query": request.query}, self._prompt(None if joins else "query")))
+        query = template.cut(query, self._pooling.max_tokens_per_query)
         if not joins:
             yield self._fit(template, [query], "query")
         prompt = "" if joins else self._prompt("document", named=False)
-        for name, ids in zip(documents, self._encode(documents, prompt), strict=True):
+        for name, whole in zip(documents, self._encode(documents, prompt), strict=True):
+            ids = template.cut(whole, self._pooling.max_tokens_per_doc)
             if joins:
                 yield self._fit(template, [query, ids], f"query with {name}")
             else:
                 yield self._fit(template, [ids], name)
+
+    def _template(self, *, pair: bool) -> Template:
+        return Template(self._tokenizer.pretrained, pair=pair, cuts_left=self._cuts_left)
 
     def _prompt(self, role: str | None = None, *, named: bool = True) -> str:
         prompts, name = self._settings.prompts, self._pooling.prompt_name if named else None
@@ -86,32 +110,51 @@ class InputReader:
         return prompts.get(name or role or "", self._settings.default_prompt)
 
     def _encode(self, texts: dict[str, Any], prompt: str) -> Iterator[list[int]]:
-        """Of a text far past the limit, only enough is tokenized to pass the limit."""
-        enough = 2 * self._limit * self._tokenizer.longest_token
-        named = list(texts.items())
-        for start in range(0, len(named), _TEXTS_AT_ONCE):
-            batch = []
-            for name, text in named[start : start + _TEXTS_AT_ONCE]:
-                if not isinstance(text, str):
-                    raise _invalid(f"{name} must be text, not {type(text).__name__}")
-                check_unicode(text, name)
-                batch.append((prompt + text).lower() if self._settings.lower_case else prompt + text)
-            for text, ids in zip(batch, self._token_ids(batch, enough), strict=True):
-                characters = enough
-                while characters < len(text) and len(ids) < 2 * self._limit:  # white space may give none
-                    characters *= 2
+        """Of a long text, a prefix is tokenized, and doubled until it has more tokens than can be used."""
+        wanted = self._limit + _MARGIN_TOKENS
+        start = wanted * _CHARACTERS_PER_TOKEN
+        # A tokenizer that drops nothing has found the tokens wanted by the second of these.
+        most = max(_MAX_CHARACTERS, wanted * self._tokenizer.longest_token)
+        for batch in self._batches(texts, prompt, start):
+            first_ids = self._token_ids(list(batch.values()), start)
+            for (name, text), ids in zip(batch.items(), first_ids, strict=True):
+                characters = start
+                while characters < len(text) and len(ids) < wanted:
+                    if characters >= most:
+                        problem = f"{name} is too long: over {most} characters give only {len(ids)} tokens"
+                        raise RequestError("too_large", f"{problem}. Remove its white space or binary data")
+                    characters = min(2 * characters, most)
                     (ids,) = self._token_ids([text], characters)
                 yield ids
 
+    def _batches(self, texts: dict[str, Any], prompt: str, characters: int) -> Iterator[dict[str, str]]:
+        """Texts to tokenize together, of which at most `characters` each are read."""
+        batch, size = {}, 0
+        for name, text in texts.items():
+            if not isinstance(text, str):
+                raise _invalid(f"{name} must be text, not {type(text).__name__}")
+            check_unicode(text, name)
+            batch[name] = (prompt + text).lower() if self._settings.lower_case else prompt + text
+            size += min(len(text), characters)
+            if len(batch) == _TEXTS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
+                yield batch
+                batch, size = {}, 0
+        if batch:
+            yield batch
+
     def _token_ids(self, texts: list[str], characters: int) -> list[list[int]]:
         """Of so many characters of each, from the side that truncation keeps."""
-        pretrained = self._tokenizer.pretrained
-        backend, cuts_left = pretrained.backend_tokenizer, pretrained.truncation_side == "left"
-        texts = [text[-characters:] if cuts_left else text[:characters] for text in texts]
+        backend = self._tokenizer.pretrained.backend_tokenizer
+        texts = [text[-characters:] if self._cuts_left else text[:characters] for text in texts]
         return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _fit(self, template: Template, texts: list[list[int]], name: str) -> Tokens:
-        return self._checked(template.fill(texts, self._limit if self._pooling.truncate else None), name)
+        if self._pooling.truncate_prompt_tokens and self._limit < template.special_count + len(texts):
+            raise _invalid(
+                f"pooling.truncate_prompt_tokens is {self._limit}, which leaves no room for {name} beside "
+                f"the model's {template.special_count} special tokens"
+            )
+        return self._checked(template.fill(texts, self._limit if self._truncates else None), name)
 
     def _given_tokens(self, item: Any, given_types: Any, name: str) -> Tokens:
         ids = self._integers(item, name, "text, or a list or one-dimensional tensor of token ids")
@@ -128,8 +171,12 @@ class InputReader:
                 )
             if not all(type(kind) is int and 0 <= kind < count for kind in types):
                 raise _invalid(f"token_type_ids of {name} must be integers from 0 to {count - 1}")
-        kept = self._limit if self._pooling.truncate else None
-        return self._checked(Tokens(ids[:kept], types[:kept]), name)
+        kept = self._kept(self._limit if self._truncates else len(ids))
+        return self._checked(Tokens(ids[kept], types[kept]), name)
+
+    def _kept(self, count: int) -> slice:
+        """Of token ids, the first are kept unless the request itself names the other side."""
+        return slice(-count, None) if self._pooling.truncation_side == "left" else slice(count)
 
     def _checked(self, tokens: Tokens, name: str) -> Tokens:
         if not tokens.ids:
@@ -147,13 +194,31 @@ class InputReader:
         """At most one past the limit, however long it is."""
         value = as_numpy(value)
         if isinstance(value, list):
-            return value[: self._limit + 1]
+            return value[self._kept(self._limit + 1)]
         found = type(value).__name__
         if isinstance(value, np.ndarray):
             if value.ndim == 1 and value.dtype.kind in "iu":
-                return list(value[: self._limit + 1].tolist())
+                return list(value[self._kept(self._limit + 1)].tolist())
             found = f"{value.dtype} of shape {list(value.shape)}"
         raise _invalid(f"{name} must be {expected}, not {found}")
+
+
+def _verify_own_tokens(item: Any, template: Template, name: str) -> None:
+    """Token ids are evidently the model's own if they have the special tokens that it puts around a text.
+
+    One such token is no evidence if OpenAI's vocabulary has its id: there, 1 is a quotation mark.
+    """
+    before, after = template.markers
+    ids = as_numpy(item)
+    is_telling = bool(before and after) or any(marker >= _OPENAI_VOCABULARY for marker in before + after)
+    is_flat = isinstance(ids, list) or (isinstance(ids, np.ndarray) and ids.ndim == 1)
+    if is_telling and is_flat and [*ids[: len(before)], *ids[len(ids) - len(after) :]] == before + after:
+        return
+    raise _invalid(
+        f"{name} is token ids, and nothing shows that they are from this model's tokenizer and not from "
+        "OpenAI's. Send text: for LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False. "
+        "If they are this model's, set own_token_ids to true"
+    )
 
 
 def _check_count(items: Any, field: str) -> None:

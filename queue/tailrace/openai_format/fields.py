@@ -9,6 +9,7 @@ from tailrace.openai_format.failures import FieldError
 from tailrace.safe_text import excerpt
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
+CountOrAll = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 
 # They concern billing, storage, tracing or speed, and never the output.

@@ -1,6 +1,7 @@
 """OpenAI's embeddings, and reranking in the form of Cohere and Jina."""
 
 import base64
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ import numpy as np
 from tailrace.errors import RequestError
 from tailrace.messages import Pooling, Request, Result, Usage
 from tailrace.openai_format.failures import FieldError
-from tailrace.openai_format.fields import Count, Fields, Positive, convert
+from tailrace.openai_format.fields import Count, CountOrAll, Fields, Positive, convert
 from tailrace.openai_format.single_calls import SingleCall
 
 EMBEDDINGS_PATH = "/v1/embeddings"
@@ -22,11 +23,20 @@ class EmbeddingCall(SingleCall):
     as_base64: bool
 
     def response(self, result: Result, request_id: str) -> dict[str, Any]:
-        data = [
-            {"object": "embedding", "index": index, "embedding": self._encoded(row)}
-            for index, row in enumerate(result.pooled)
-        ]
-        return {"object": "list", "data": data, "model": self.model, "usage": _usage(result)}
+        return self._head(result) | {"data": list(self._data(result))}
+
+    def body(self, result: Result, request_id: str) -> Iterator[bytes]:
+        yield msgspec.json.encode(self._head(result))[:-1] + b',"data":['
+        for item in self._data(result):
+            yield (b"," if item["index"] else b"") + msgspec.json.encode(item)
+        yield b"]}"
+
+    def _head(self, result: Result) -> dict[str, Any]:
+        return {"object": "list", "model": self.model, "usage": _usage(result)}
+
+    def _data(self, result: Result) -> Iterator[dict[str, Any]]:
+        for index, row in enumerate(result.pooled):
+            yield {"object": "embedding", "index": index, "embedding": self._encoded(row)}
 
     def _encoded(self, row: np.ndarray) -> str | msgspec.Raw:
         """A row at a time, so that the numbers of a large result are never all Python objects at once."""
@@ -54,8 +64,13 @@ class RerankCall(SingleCall):
 
 
 def read_embedding_call(fields: Fields) -> EmbeddingCall:
-    request = _request(fields, "embed", dimensions=fields.take("dimensions", Positive))
+    pooling = _pooling(fields, truncates=None)
+    pooling.dimensions = fields.take("dimensions", Positive)
+    request = _request(fields, "embed", pooling)
     request.inputs = _inputs(fields.require("input", str | list[Any]))
+    has_token_ids = any(isinstance(item, list) for item in request.inputs)
+    if not fields.take("own_token_ids", bool) and has_token_ids:
+        pooling.verify_token_ids = True
     return EmbeddingCall(
         model=fields.require("model", str),
         request=request,
@@ -65,7 +80,10 @@ def read_embedding_call(fields: Fields) -> EmbeddingCall:
 
 
 def read_rerank_call(fields: Fields) -> RerankCall:
-    request = _request(fields, "score")
+    pooling = _pooling(fields, truncates=True)  # Cohere and Jina both cut a document that is too long.
+    pooling.max_tokens_per_query = fields.take("max_tokens_per_query", Count) or None
+    pooling.max_tokens_per_doc = fields.take("max_tokens_per_doc", Count) or None
+    request = _request(fields, "score", pooling)
     request.query = fields.require("query", str)
     given = fields.require("documents", list[str | dict[str, Any]])
     if not given:
@@ -86,17 +104,22 @@ def read_rerank_call(fields: Fields) -> RerankCall:
     )
 
 
-def _request(fields: Fields, task: Literal["embed", "score"], dimensions: int | None = None) -> Request:
+def _pooling(fields: Fields, *, truncates: bool | None) -> Pooling:
+    """`truncates` is the default. `truncation` is Jina's and Voyage's name for `truncate`."""
     pooling = Pooling(
-        dimensions=dimensions,
         normalize=fields.take("normalize", bool),
-        truncate=fields.take("truncate", bool),
+        truncate=fields.take("truncate", bool, fields.take("truncation", bool, truncates)),
+        truncation_side=fields.take("truncation_side", Literal["left", "right"]),
         prompt_name=fields.take("prompt_name", str),
     )
-    if (length := fields.take("truncate_prompt_tokens", int)) is not None:
-        if length != -1:
-            raise FieldError("truncate_prompt_tokens", "may only be -1, for the model's limit", "unsupported")
+    if (length := fields.take("truncate_prompt_tokens", CountOrAll)) == -1:
         pooling.truncate = True
+    else:
+        pooling.truncate_prompt_tokens = length
+    return pooling
+
+
+def _request(fields: Fields, task: Literal["embed", "score"], pooling: Pooling) -> Request:
     return Request(task=task, pooling=pooling, output="final", cache_salt=fields.take("cache_salt", str))
 
 

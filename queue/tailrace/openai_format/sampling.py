@@ -7,9 +7,8 @@ from msgspec import Meta
 
 from tailrace.messages import Sampling, StructuredOutputs
 from tailrace.openai_format.failures import FieldError
-from tailrace.openai_format.fields import Count, Fields, Positive
+from tailrace.openai_format.fields import Count, CountOrAll, Fields, Positive
 
-_CountOrAll = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 # A worker checks these ranges too. Checked here, they are refused without a wait in the backlog.
@@ -18,7 +17,7 @@ _SAME_NAME: dict[str, Any] = {
     "best_of": Positive,
     "temperature": Annotated[float, Meta(ge=0, le=1000)],
     "top_p": Annotated[float, Meta(ge=0, le=1)],
-    "top_k": _CountOrAll,
+    "top_k": CountOrAll,
     "min_p": Annotated[float, Meta(ge=0, le=1)],
     "seed": int,
     "max_tokens": Count,
@@ -33,7 +32,7 @@ _SAME_NAME: dict[str, Any] = {
     "logit_bias": dict[Count, Annotated[float, Meta(ge=-100, le=100)]],
     "allowed_token_ids": list[Count],
     "bad_words": list[str],
-    "prompt_logprobs": _CountOrAll,
+    "prompt_logprobs": CountOrAll,
     "skip_special_tokens": bool,
     "beam_width": Positive,
     "length_penalty": Annotated[float, Meta(ge=-10, le=10)],
