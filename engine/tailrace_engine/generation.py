@@ -131,17 +131,18 @@ class Generation:
             with_prompt = True
         if self._scored and with_prompt:
             result.prompt_logprobs = self._scored.logprobs
+        if self.finished or self._options.continuous_usage:
+            result.usage = Usage(
+                prompt_tokens=self.prompt_tokens,
+                completion_tokens=self.completion_tokens,
+                cached_tokens=self._cached_tokens or 0,
+            )
         return result
 
     def _last_result(self) -> Result:
         result = self._result()
         result.finished, result.error = True, self._failure
         result.model, result.revision = self._checkpoint.name, self._checkpoint.revision
-        result.usage = Usage(
-            prompt_tokens=self.prompt_tokens,
-            completion_tokens=self.completion_tokens,
-            cached_tokens=self._cached_tokens or 0,
-        )
         result.metrics = self._timing.final()
         if self._options.returns_token_matrix and self._failure is None:
             result.token_matrix = token_matrix([sample.token_ids for sample in self._returned_samples()])

@@ -51,6 +51,7 @@ class Options:
     skip_special_tokens: bool
     reports_logprobs: bool
     returns_token_matrix: bool
+    continuous_usage: bool
 
 
 class OptionReader:
@@ -71,7 +72,9 @@ class OptionReader:
         max_tokens = _max_tokens(sampling, prompt_length, info)
         logprobs = self._top_count(sampling.logprobs, "logprobs", info)
         prompt_logprobs = self._top_count(sampling.prompt_logprobs, "prompt_logprobs", info)
-        self._check_logprob_total((logprobs, samples * max_tokens), (prompt_logprobs, prompt_length))
+        self._check_logprob_total(
+            sampling, (logprobs, samples * max_tokens), (prompt_logprobs, prompt_length)
+        )
         params = SamplingParams(
             max_tokens=max_tokens,
             min_tokens=sampling.min_tokens or 0,
@@ -102,6 +105,7 @@ class OptionReader:
             skip_special_tokens=sampling.skip_special_tokens is not False,
             reports_logprobs=logprobs is not None,
             returns_token_matrix=bool(request.return_token_matrix),
+            continuous_usage=bool(request.continuous_usage),
         )
 
     def _drawing(self, sampling: Sampling, info: CoreInfo) -> dict[str, Any]:
@@ -125,11 +129,14 @@ class OptionReader:
             raise too_large(f"{name} asks for {wanted} tokens at each position", limit)
         return wanted
 
-    def _check_logprob_total(self, *counts_and_positions: tuple[int | None, int]) -> None:
+    def _check_logprob_total(self, sampling: Sampling, *counts_and_positions: tuple[int | None, int]) -> None:
         total = sum((count + 1) * positions for count, positions in counts_and_positions if count is not None)
-        if total > self._config.max_logprob_values:
+        limit = self._config.max_logprob_values
+        if sampling.max_logprob_values is not None:
+            limit = min(limit, sampling.max_logprob_values)
+        if total > limit:
             what = f"logprobs and prompt_logprobs may come to {total} values at this n and max_tokens"
-            raise too_large(what, self._config.max_logprob_values)
+            raise too_large(what, limit)
 
     def _bad_token_sequences(self, words: list[str], info: CoreInfo) -> list[list[int]] | None:
         """Each word as it starts a text, and as it follows a space."""

@@ -22,6 +22,7 @@ _DEFAULT_COMPLETION_TOKENS = 16
 
 class _StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 @dataclass(kw_only=True)
@@ -42,6 +43,7 @@ class Call:
     spellings: dict[int, Request] = field(default_factory=dict)
     top_logprobs: int | None = None
     echo: bool = False
+    continuous_usage: bool = False
     tool_use: ToolUse | None = None
 
     @property
@@ -52,11 +54,12 @@ class Call:
 
 def read_generation_call(fields: Fields, *, is_chat: bool) -> Call:
     sampling = read_sampling(fields)
+    stream_options = fields.take("stream_options", _StreamOptions, _StreamOptions())
     call = Call(
         model=fields.require("model", str),
         is_chat=is_chat,
         stream=fields.take("stream", bool, False),
-        include_usage=bool(fields.take("stream_options", _StreamOptions, _StreamOptions()).include_usage),
+        include_usage=bool(stream_options.include_usage),
         durable=fields.take("durable", bool, False),
         priority=fields.take("priority", Count),
         choices_per_prompt=sampling.n or sampling.beam_width or 1,
@@ -67,6 +70,8 @@ def read_generation_call(fields: Fields, *, is_chat: bool) -> Call:
     request = Request(
         sampling=sampling, output=None if call.stream else "final", cache_salt=fields.take("cache_salt", str)
     )
+    if call.stream and stream_options.continuous_usage_stats:
+        call.continuous_usage = request.continuous_usage = True
     if is_chat:
         _read_chat(fields, call, request, sampling)
     else:

@@ -25,6 +25,7 @@ class ChunkWriter:
         self._no_usage_yet = {"usage": None} if call.include_usage else {}
         self._needs_opening = call.is_chat
         self._usage = Usage()
+        self._usage_by_request: dict[int, Usage] = {}
         self._first_tokens: dict[int, str] = {}
         self._prompt_logprobs: dict[int, Logprobs] = {}
         self._choices: dict[int, ChatChoice | CompletionChoice] = {}
@@ -34,7 +35,8 @@ class ChunkWriter:
         parts = self.choice_parts(request_number, delta)
         if self._needs_opening:
             parts, self._needs_opening = opening_parts(self._call) + parts, False
-        return [{**self.head, "choices": [part], **self._no_usage_yet} for part in parts]
+        usage = {"usage": self.usage()} if self._call.continuous_usage else self._no_usage_yet
+        return [{**self.head, "choices": [part], **usage} for part in parts]
 
     def last_chunks(self) -> list[dict[str, Any]]:
         return [{**self.head, "choices": [], "usage": self.usage()}] if self._call.include_usage else []
@@ -51,10 +53,16 @@ class ChunkWriter:
         if delta.prompt_logprobs is not None:
             self._prompt_logprobs[prompt_number] = delta.prompt_logprobs
         if delta.usage is not None:
-            self._usage.prompt_tokens += delta.usage.prompt_tokens
-            self._usage.completion_tokens += delta.usage.completion_tokens
-            self._usage.cached_tokens += delta.usage.cached_tokens
+            earlier = self._usage_by_request.get(request_number, Usage())
+            self._usage_by_request[request_number] = delta.usage
+            self._usage.prompt_tokens += delta.usage.prompt_tokens - earlier.prompt_tokens
+            self._usage.completion_tokens += delta.usage.completion_tokens - earlier.completion_tokens
+            self._usage.cached_tokens += delta.usage.cached_tokens - earlier.cached_tokens
         parts = [self._part(prompt_number, output) for output in delta.outputs]
+        if delta.finished:  # A call may have a thousand prompts, so nothing of one that has ended is kept.
+            self._prompt_logprobs.pop(prompt_number, None)
+            for index in range(call.choices_per_prompt):
+                self._choices.pop(prompt_number * call.choices_per_prompt + index, None)
         return [part for part in parts if part is not None]
 
     def usage(self) -> dict[str, Any]:
