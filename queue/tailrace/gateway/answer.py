@@ -1,8 +1,9 @@
 """One call's life on its queue: submit its requests, read their output, and cancel what nobody will read."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
 
 import msgspec
@@ -11,9 +12,11 @@ from msgspec.structs import replace
 from tailrace.errors import QueueFullError, RedisFullError, RequestError, RequestGoneError
 from tailrace.gateway.durable import Place, Record, Records, stream_not_found
 from tailrace.gateway.events import DurableEvents, Events
+from tailrace.gateway.pacing import Pacer
 from tailrace.gateway.queues import Queue
+from tailrace.gateway.whole_body import WholeBody
 from tailrace.messages import Request, Result
-from tailrace.openai_format import AnyCall, Call, stream_writer, whole_response
+from tailrace.openai_format import AnyCall, Call, stream_writer
 from tailrace.producer.affinity import affinity_of
 
 Emit = Callable[[bytes], Awaitable[None]]
@@ -47,45 +50,40 @@ class Answer:
         self._may_be_queued = False
         self._is_complete = self._has_failed = False
 
-    async def whole(self) -> bytes:
-        """The body of a call that does not stream."""
-        await self._submit()
-        waits = [asyncio.create_task(self.queue.client.result(id)) for id in self._ids]
-        try:
-            results = await asyncio.gather(*waits)
-        finally:
-            for wait in waits:
-                wait.cancel()
-        self._is_complete = True
+    async def whole(self) -> Iterator[bytes]:
+        """The body of a call that does not stream, in pieces that are made as they are taken."""
         if isinstance(self.call, Call):
-            return self._body(results)
-        self.headers = self.call.headers(results[0])
-        # Millions of numbers take long enough to write that open streams would stall.
-        return await asyncio.to_thread(self._body, results)
+            return await self._whole_generation(self.call)
+        await self._submit()
+        result = await self.queue.client.result(self.id)
+        self._is_complete = True
+        self.headers = self.call.headers(result)
+        return self.call.body(result, self.id)
 
-    async def stream(self, emit: Emit) -> bytes:
+    async def stream(self, emit: Emit) -> Iterator[bytes]:
         """Emits events as they come, and returns the last ones."""
         if self.picked_up_at is None:
             await self._submit()
-        writer = stream_writer(self.call, self.id, self.created)
+        writer, pacer = stream_writer(self.call, self.id, self.created), Pacer()
         events = DurableEvents(self.picked_up_at or Place(self.id)) if self.call.durable else Events()
+
+        def frame(number: int, delta: Result) -> bytes | None:
+            was_behind = events.is_behind
+            data = events.frame(writer.chunks(number, delta))
+            # Having caught up, a stream that was picked up is owed its headers, even with no event.
+            return data if data or was_behind != events.is_behind else None
+
         try:
-            for number, id in enumerate(self._ids):
-                async for delta in self.queue.client.follow(id):
-                    if delta.error is not None:
-                        self._has_failed = True
-                        continue  # The stream raises the error next, with the request's id.
-                    was_behind = events.is_behind
-                    data = events.frame(writer.chunks(number, delta))
-                    # Having caught up, a stream that was picked up is owed its headers, even with no event.
-                    if data or was_behind != events.is_behind:
+            async for number, delta in self._deltas():
+                async for data in pacer.map(partial(frame, number), delta):
+                    if data is not None:
                         await emit(data)
         except RequestGoneError:
             if self.picked_up_at is None:
                 raise
             raise stream_not_found(self.id) from None
         self._is_complete = True
-        return events.frame_last(writer.last_chunks())
+        return iter([events.frame_last(writer.last_chunks())])
 
     async def settle(self, client_has_id: bool) -> None:
         """Call it last, however the call ended."""
@@ -97,9 +95,44 @@ class Answer:
         elif self.call.durable and (self._is_complete or self._has_failed):
             await self.records.note_end(self.queue, self.id)
 
-    def _body(self, results: list[Result]) -> bytes:
-        response = whole_response(self.call, results, self.id, self.created)
-        return response.encode() if isinstance(response, str) else _encode(response)
+    async def _whole_generation(self, call: Call) -> Iterator[bytes]:
+        if call.top_logprobs is not None:
+            for request in call.prompts:
+                request.output = None  # One entry with every logprob would be too large to decode at once.
+        await self._submit()
+        body, pacer = WholeBody(call, self.id, self.created), Pacer()
+        has_logprobs = call.top_logprobs is not None or call.echo or call.reports_prompt_logprobs
+        async for number, delta in self._deltas() if has_logprobs else self._results():
+            async for _ in pacer.map(partial(body.add, number), delta):
+                pass
+        self._is_complete = True
+        return body.json()
+
+    async def _deltas(self) -> AsyncIterator[tuple[int, Result]]:
+        """Of one request after another, so that the output of the later ones waits in Redis."""
+        for number, id in enumerate(self._ids):
+            async for delta in self.queue.client.follow(id):
+                if delta.error is None:
+                    yield number, delta
+                else:
+                    self._has_failed = True  # The stream raises the error next, with the request's id.
+
+    async def _results(self) -> AsyncIterator[tuple[int, Result]]:
+        """All are awaited together, so that the first failure ends the call."""
+
+        async def numbered(number: int, id: str) -> tuple[int, Result]:
+            result = await self.queue.client.result(id)
+            # A response has no token ids, and they take several times the memory of their text.
+            return number, replace(result, outputs=[replace(one, token_ids=[]) for one in result.outputs])
+
+        waits = [asyncio.create_task(numbered(*pair)) for pair in enumerate(self._ids)]
+        try:
+            results = await asyncio.gather(*waits)
+        finally:
+            for wait in waits:
+                wait.cancel()
+        for result in results:
+            yield result
 
     async def _submit(self) -> None:
         result_ttl = _SHORT_RESULT_TTL if len(self._ids) == 1 else _LONG_RESULT_TTL

@@ -17,10 +17,14 @@ _UPLOAD_SECONDS = 60
 _MAX_FORM_FIELDS = 64
 
 
-async def read_json(request: Request, max_bytes: int) -> Any:
+async def read_json(request: Request, max_bytes: int) -> bytes:
+    """The body as it came, for `decode_json`."""
     # A web page can post any other type to loopback without the browser asking first.
     _check_type(request, "application/json")
-    data = b"".join([piece async for piece in _pieces(request, max_bytes)])
+    return b"".join([piece async for piece in _pieces(request, max_bytes)])
+
+
+def decode_json(data: bytes) -> Any:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise RequestError("invalid_request", "the body is UTF-16: send it as UTF-8")
     try:

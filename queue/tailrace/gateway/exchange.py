@@ -2,10 +2,11 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import structlog
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from tailrace.errors import RedisAccessError, RequestError, TailraceError
@@ -23,6 +24,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _DISCONNECTED = 499
+_BYTES_PER_TURN = 2**17
 
 
 class OpenCalls:
@@ -62,18 +64,19 @@ class Exchange(Response):
         status, cause = _DISCONNECTED, {}
         try:
             outcome = await self._outcome(receive)
-            if outcome is not None:
-                if isinstance(outcome, Exception):
-                    response, cause = failure_response(outcome, answer.id), log_fields(outcome)
-                    last = b"data: %s\n\n" % response.body
-                else:
-                    response, last = Response(outcome, 200, answer.headers, "application/json"), outcome
+            if isinstance(outcome, Exception):
+                response, cause = failure_response(outcome, answer.id), log_fields(outcome)
                 status = response.status_code
-                if self._is_streaming or (answer.call.stream and status == 200):
-                    await self._emit(last, is_last=True)
+                if self._is_streaming:
+                    await self._emit(b"data: %s\n\n" % response.body, is_last=True)
                 else:
-                    response.headers.setdefault("x-request-id", answer.id)
                     await response(scope, receive, send)
+            elif outcome is not None:
+                status = 200
+                if answer.call.stream:
+                    await self._emit(b"".join(outcome), is_last=True)
+                else:
+                    await self._whole_response(outcome)(scope, receive, send)
         finally:
             seconds = round(time.monotonic() - self._began_at, 3)
             caller = {"queue": answer.queue.keys.queue, "tenant": answer.tenant}
@@ -85,7 +88,7 @@ class Exchange(Response):
             except TailraceError:
                 pass  # The gateway has stopped, and closed its clients.
 
-    async def _outcome(self, receive: Receive) -> bytes | Exception | None:
+    async def _outcome(self, receive: Receive) -> Iterator[bytes] | Exception | None:
         """What is left to send, or None if the client has gone."""
         answer = self._answer
         work = asyncio.create_task(answer.stream(self._emit) if answer.call.stream else answer.whole())
@@ -115,6 +118,20 @@ class Exchange(Response):
             if not work.done():
                 await end_tasks(work)
 
+    def _whole_response(self, pieces: Iterator[bytes]) -> Response:
+        """A long body is sent as it is made, at the pace at which the client reads it."""
+        headers, first = self._answer.headers | {"x-request-id": self._answer.id}, _next_block(pieces)
+        if len(first) < _BYTES_PER_TURN:
+            return Response(first, 200, headers, "application/json")
+
+        async def blocks(block: bytes) -> AsyncIterator[bytes]:
+            while block:
+                yield block
+                await asyncio.sleep(0)
+                block = _next_block(pieces)
+
+        return StreamingResponse(blocks(first), 200, headers, "application/json")
+
     async def _emit(self, data: bytes, is_last: bool = False) -> None:
         async with self._writing:
             if not self._is_streaming:
@@ -123,6 +140,14 @@ class Exchange(Response):
                 self._is_streaming = True
             await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
             self._wrote_at = time.monotonic()
+
+
+def _next_block(pieces: Iterator[bytes]) -> bytes:
+    """Only the last block is shorter than `_BYTES_PER_TURN`."""
+    block = bytearray()
+    while len(block) < _BYTES_PER_TURN and (piece := next(pieces, None)) is not None:
+        block += piece
+    return bytes(block)
 
 
 async def _disconnected(receive: Receive) -> None:

@@ -17,6 +17,7 @@ _RANGES = {
     "port": (0, 65535),
     "max_body_bytes": (1, math.inf),
     "max_upload_bytes": (1, 2**28),
+    "max_logprob_values": (1, math.inf),
     "max_queue_length": (1, math.inf),
     "durable_seconds": (1, 2**30),
     "keep_alive_seconds": (0.01, 3600),
@@ -59,6 +60,9 @@ class GatewayOptions:
 
     max_upload_bytes: int = 25 * 2**20
     """A larger form, with its audio file, is answered with 413."""
+
+    max_logprob_values: int = 8_000_000
+    """The most logprob values that the prompts of one call may ask for together."""
 
     max_queue_length: int = 10_000
     """A call that would make a queue or shard longer, waiting plus running, is answered with 429."""

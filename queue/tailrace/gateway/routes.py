@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import structlog
@@ -15,19 +16,22 @@ from starlette.routing import Route
 from tailrace.errors import RequestError, TailraceError
 from tailrace.gateway.access import Access
 from tailrace.gateway.answer import Answer, request_ids
-from tailrace.gateway.bodies import read_form, read_json
+from tailrace.gateway.bodies import decode_json, read_form, read_json
 from tailrace.gateway.durable import Place, Record, Records, digest_of
 from tailrace.gateway.errors import failure_response, log_fields
 from tailrace.gateway.exchange import Exchange, OpenCalls
+from tailrace.gateway.limits import limit_call
 from tailrace.gateway.options import GatewayOptions
+from tailrace.gateway.pacing import off_the_loop
 from tailrace.gateway.queues import Queues
-from tailrace.openai_format import FORM_PATHS, JSON_PATHS, RERANK_PATH, AnyCall, read_call, unknown_url
+from tailrace.openai_format import FORM_PATHS, JSON_PATHS, RERANK_PATH, AnyCall, Call, read_call, unknown_url
 
 log = structlog.get_logger()
 
 # Where the clients of Jina and Cohere call.
 _OTHER_NAMES = {"/rerank": RERANK_PATH, "/v2/rerank": RERANK_PATH}
 _READY_SECONDS = 2
+_LARGE_BODY_BYTES = 2**17
 _TRACE_HEADER_LENGTH = 512
 
 
@@ -74,9 +78,11 @@ class Routes:
         if path in FORM_PATHS:
             self._access.check_form_origin(request.headers)
             body = await read_form(request, self._options.max_upload_bytes)
+            call = read_call(path, body)
         else:
-            body = await read_json(request, self._options.max_body_bytes)
-        call = read_call(path, body)
+            data = await read_json(request, self._options.max_body_bytes)
+            read = partial(self._read_json_call, path, data)
+            call, body = read() if len(data) < _LARGE_BODY_BYTES else await off_the_loop(read)
         if trace_headers := _trace_headers(request):
             for queued in call.requests:
                 queued.trace_headers = trace_headers
@@ -85,6 +91,13 @@ class Routes:
         else:
             answer = await self._new_answer(_id_of(request), call, path, body, tenant)
         return Exchange(answer, self._open_calls, self._options.keep_alive_seconds)
+
+    def _read_json_call(self, path: str, data: bytes) -> tuple[AnyCall, Any]:
+        body = decode_json(data)
+        call = read_call(path, body)
+        if isinstance(call, Call):
+            limit_call(call, self._options.max_logprob_values)
+        return call, body
 
     async def _new_answer(self, id: str, call: AnyCall, path: str, body: Any, tenant: str | None) -> Answer:
         queue = await self._queues.for_model(call.model)
