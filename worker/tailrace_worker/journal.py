@@ -1,5 +1,7 @@
 """Tells the log and the recorder what becomes of each request."""
 
+import re
+
 import structlog
 
 from tailrace.consumer import Action, Claim
@@ -7,9 +9,12 @@ from tailrace.messages import Result, Usage
 from tailrace_worker.monitoring.recorder import Recorder
 from tailrace_worker.tracebacks import where_raised
 
+# An error's message gives a value of the caller's, or another library's words, only after one of these.
+_QUOTATION = re.compile(r"""(?<!\w)b?'|["`]|: |, not | \(""")
+
 
 class Journal:
-    """No line holds an error's message, which may quote the prompt."""
+    """No line holds all of an error's message, which may quote the prompt."""
 
     def __init__(self, worker_name: str, recorder: Recorder) -> None:
         self.started, self.stepped = recorder.started, recorder.stepped  # too frequent to log
@@ -34,6 +39,7 @@ class Journal:
             prompt_tokens=usage.prompt_tokens,
             completion_tokens=usage.completion_tokens,
             attempts=claim.attempts,
+            **({"cause": _own_words(last.error.message)} if last.error else {}),
         )
         self._recorder.ended(claim, last)
 
@@ -47,3 +53,9 @@ class Journal:
 
     def faulted(self, claim: Claim, error: Exception) -> None:
         self._log.error("fault in the worker", request=claim.id, error=where_raised(error))
+
+
+def _own_words(message: str) -> str:
+    """The start of a message, up to where it may begin to quote the request."""
+    start, *rest = _QUOTATION.split(message, maxsplit=1)
+    return f"{start.rstrip()} ..." if rest else start

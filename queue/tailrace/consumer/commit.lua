@@ -15,7 +15,8 @@ local renews = ARGV[2] == '1'
 --   outcome      `finished` or an error code
 --   digest       of the entry, to tell a later duplicate from a conflict; empty if unknown
 --   blobs        the numbers of its blobs, separated by spaces
---   reason, excerpt, payload     for the dead stream; an empty reason keeps it out
+--   reason       the error's message, or empty
+--   excerpt, payload     for the dead stream, if the outcome is `failed`
 --   prompt tokens, completion tokens, cached tokens, tenant, model, revision, adapter     for the usage stream
 local FIRST_REQUEST, FINISH_ARGUMENTS = 3, 13
 -- Returns position (from 0) and `lost`, `cancelled` or `deadline_exceeded` for each request that must stop, and
@@ -61,6 +62,7 @@ local function finish(state, unwritable, outcome, digest, blobs, reason, excerpt
   if not state.verdict then finished = finished + 1 end
   stop_charging(state)
   write_state(state, 'status', 'finished', 'outcome', outcome, 'digest', state.digest or digest)
+  if reason ~= '' then write_state(state, 'reason', reason) end
   local expiry = string.format('%d', now + ttl * 1000)
   redis.call('PEXPIREAT', STATE_PREFIX .. id, expiry)
   if not unwritable then redis.call('PEXPIREAT', RESULTS_PREFIX .. id, expiry) end
@@ -68,7 +70,7 @@ local function finish(state, unwritable, outcome, digest, blobs, reason, excerpt
   redis.pcall('XDEL', REQUESTS, entry_id)
   redis.call('UNLINK', PROGRESS_PREFIX .. id, CANCEL_PREFIX .. id)
   blobs = state.blobs or blobs -- The worker may never have read the entry.
-  if reason ~= '' then
+  if outcome == 'failed' then
     bury(entry_id, id, reason, excerpt, payload, blobs)
   else
     delete_blobs(id, blobs)

@@ -41,10 +41,11 @@ def commit_calls(commits: Sequence[Commit]) -> Iterator[tuple[list[Claim], list[
 
 def _finish_arguments(claim: Claim, last: Result) -> tuple[object, ...]:
     blobs = blob_numbers_of(claim.fields)
-    if last.error and last.error.code == "failed":
-        reason = last.error.message or "failed"
-        return "failed", claim.digest, blobs, reason, excerpt_of(claim.fields), payload_of(claim.fields)
-    return last.error.code if last.error else "finished", claim.digest, blobs, b"", b"", b""
+    if last.error is None:
+        return "finished", claim.digest, blobs, b"", b"", b""
+    is_dead = last.error.code == "failed"
+    remains = (excerpt_of(claim.fields), payload_of(claim.fields)) if is_dead else (b"", b"")
+    return last.error.code, claim.digest, blobs, last.error.message or last.error.code, *remains
 
 
 def _usage_arguments(claim: Claim, last: Result) -> tuple[object, ...]:

@@ -21,6 +21,7 @@ class Whereabouts(msgspec.Struct, kw_only=True, omit_defaults=True):
     needs_newer_worker: bool = False
     outcome: str | None = None
     reason: str | None = None
+    """The message of the error that it ended with."""
 
 
 async def locate(redis: Any, keys: QueueKeys, request_id: str) -> Whereabouts:
@@ -42,6 +43,7 @@ async def locate(redis: Any, keys: QueueKeys, request_id: str) -> Whereabouts:
         found.lease_lapsed = lapses_at is not None and lapses_at <= await now_ms(redis)
     elif state:
         found.status, found.worker, found.outcome = "finished", state["worker"], state["outcome"]
+        found.reason = state.get("reason")
     if (not state or found.outcome == "failed") and (buried := await find_dead(redis, keys, request_id)):
         found.status, found.reason = "dead", buried.reason
     return found

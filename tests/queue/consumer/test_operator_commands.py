@@ -5,10 +5,13 @@ import msgspec
 import pytest
 
 from tailrace.cli import main
-from tailrace.consumer import Commit
+from tailrace.consumer import Commit, Consumer, QueuePolicy, Room
 from tailrace.errors import RequestError
+from tailrace.keys import QueueKeys
+from tailrace.presence import WorkerInfo
+from tailrace.wire.envelope import WireLimits
 from tests.queue.consumer.conftest import BODY
-from tests.support.raw_queue import KEYS
+from tests.support.raw_queue import KEYS, RawQueue
 
 
 @pytest.fixture
@@ -53,6 +56,28 @@ async def test_inspect_follows_a_request_through_its_life(queue, one, tailrace):
     assert json.loads(await tailrace("inspect", "r", "--json")) == expected
     await fail(one, urgent)
     assert await tailrace("inspect", "urgent") == "urgent: dead, 1 attempt: why"
+
+
+async def test_inspect_finds_a_request_of_another_queue_and_says_why_it_was_refused(
+    queue, redis_url, tailrace
+):
+    other, call = QueueKeys(queue="other"), "0123456789abcdef" * 2
+    await queue.redis.hset(QueueKeys(queue="damaged").route, "alias", "?")
+    await queue.redis.xadd(QueueKeys(queue="damaged").requests, {"json": "{}"})
+    await RawQueue(queue.redis, other).add_many(["r", f"{call}-0", f"{call}-1"], BODY)
+    assert await tailrace("inspect", "r") == "r@other: waiting behind 0, 0 attempts"
+    consumer = Consumer(redis_url, other, QueuePolicy(), WireLimits())
+    info = WorkerInfo(name="one", model="model", revision="1")
+    [claim] = (await consumer.claim(info, Room(slots=1, tokens=99))).claims
+    last = await consumer.last_entry(claim, RequestError("too_large", "the prompt is too long"))
+    await consumer.commit([Commit(claim, "finish", last)])
+    await consumer.close()
+    expected = "r@other: finished with too_large on one, 1 attempt: the prompt is too long"
+    assert await tailrace("inspect", "r") == expected
+    parts = [f"{call}-{number}@other: waiting behind {number}, 0 attempts" for number in range(2)]
+    for reply_id in (call, f"cmpl-{call}"):
+        assert (await tailrace("inspect", reply_id)).splitlines() == parts
+    assert (await tailrace("inspect", "absent")).startswith("absent: unknown")
 
 
 async def test_a_dead_request_is_listed_shown_and_retried_with_its_blobs(queue, one, tailrace):
