@@ -90,7 +90,7 @@ def claim_of(request):
 
 async def test_even_a_tiny_image_is_opened_off_the_event_loop():
     opener = opener_that_calls(lambda _: threading.current_thread())
-    text, image = claim_of(look("Hello")), claim_of(look(noise(1, 2, 2)))
+    text, image = claim_of(Request(prompt="Hello")), claim_of(look(noise(1, 2, 2)))
     assert image.size < INLINE_BYTES
     assert await opener.open(text) is threading.current_thread()
     assert await opener.open(image) is not threading.current_thread()

@@ -1,5 +1,6 @@
 """One request that this worker holds."""
 
+import asyncio
 from dataclasses import dataclass
 
 from tailrace.consumer import Action, Claim, Commit
@@ -17,6 +18,7 @@ class Job:
     last_entry: Result | None = None  # of one that could not be opened
     interruption: RequestError | None = None  # why it must end early
     release: Action | None = None  # how it is to leave this worker unfinished
+    preparation: asyncio.Timeout | None = None  # Expiring it cuts the opening short.
     steps_alone: int = 0
 
     def take_commit(self) -> Commit:

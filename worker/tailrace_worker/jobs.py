@@ -11,6 +11,7 @@ from tailrace.errors import RequestError
 from tailrace.messages import Metrics, Result, Usage
 from tailrace.presence import WorkerInfo
 from tailrace_engine.core_messages import CoreRequest, RequestUpdate, StepOutput
+from tailrace_engine.open_request import OpenRequest
 from tailrace_worker.core_process import CoreProcess
 from tailrace_worker.job import Job
 from tailrace_worker.journal import Journal
@@ -20,6 +21,8 @@ from tailrace_worker.roster import Roster
 
 # A request that draws this many tokens alone is not what killed its earlier workers.
 STEPS_TO_ACQUIT = 32
+# For this long, room is kept for a request in preparation, so that one worker does not take a whole burst.
+SLOW_PREPARATION_SECONDS = 0.2
 
 
 class Jobs:
@@ -109,7 +112,7 @@ class Jobs:
 
     async def _open(self, job: Job) -> None:
         try:
-            request = job.request = await self._opener.open(job.claim)
+            request = job.request = await self._prepare(job)
         except Exception as error:
             refusal = error if isinstance(error, RequestError) else self._own_failure(job, error)
             job.last_entry = await self._opener.refuse(job.claim, job.claim.verdict or refusal)
@@ -119,6 +122,23 @@ class Jobs:
             request.fail(job.interruption.code, job.interruption.message)
         elif (work := request.core_request) and await self._get_adapter(job, work):
             self._roster.run(job, work)
+
+    async def _prepare(self, job: Job) -> OpenRequest:
+        timer = asyncio.get_running_loop().call_later(SLOW_PREPARATION_SECONDS, self._set_aside, job)
+        try:
+            async with asyncio.timeout(None) as job.preparation:
+                return await self._opener.open(job.claim)
+        except TimeoutError as error:
+            raise job.interruption or error from None
+        finally:
+            job.preparation = None
+            timer.cancel()
+            self._roster.slow.discard(job)
+
+    def _set_aside(self, job: Job) -> None:
+        if not job.claim.verdict:
+            self._roster.slow.add(job)
+            self._on_change()
 
     async def _get_adapter(self, job: Job, work: CoreRequest) -> bool:
         """Wait for a seat and the weights, if it names an adapter. False if the job is not to run here."""
@@ -164,6 +184,9 @@ class Jobs:
         if job.request and not job.request.finished:
             job.request.fail(error.code, error.message)
             self._roster.halt(job)
+        # A request with progress was prepared once before, and only its replay gives its usage in full.
+        if job.preparation and not job.claim.progress_length:
+            job.preparation.reschedule(0)
         self._on_change()
 
     def _release(self, job: Job, action: Action) -> None:

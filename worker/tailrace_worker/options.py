@@ -32,7 +32,10 @@ class WorkerOptions:
     drain_seconds: float = 20.0
     """How long after SIGTERM to go on with running requests before handing them back."""
     step_timeout: float = 300.0
-    """Seconds after which a step counts as hung. The worker then gives up its requests and exits."""
+    """Seconds after which a step counts as hung. The worker then gives up its requests and exits.
+
+    A request whose preparation takes as long ends as `failed`.
+    """
     result_ttl: int = QueuePolicy.result_ttl_seconds
     """Seconds to keep the result of a request that does not say."""
     shared_attempts: int = QueuePolicy.shared_attempts

@@ -11,6 +11,7 @@ from tailrace_worker.job import Job
 MOST_ENDINGS = 256
 # How many urgent requests a full worker claims before the first of them has started.
 MOST_DISPLACING = 8
+LEAST_SLOW_ASIDE = 16
 BYTES_PER_TOKEN = 3  # a guess, for a request that is not tokenized yet
 
 
@@ -24,6 +25,7 @@ class Roster:
         self.in_core: dict[int, Job] = {}  # by the core's key
         self.unstarted: set[Job] = set()  # those of `in_core` that no step has run yet
         self.unseated: list[Job] = []  # those that are opening, and wait for room for their adapter
+        self.slow: set[Job] = set()  # those that are opening, and have been in preparation for a while
         self.isolated: Job | None = None
         self._core = core
         self._held: dict[str, Job] = {}  # by `_name_of`
@@ -84,7 +86,8 @@ class Roster:
         if paused or self.isolated:
             return Room(endings=endings)
         # A batch's worth may wait aside, so that the requests behind them in the queue are still claimed.
-        aside = set(self.unseated[: info.max_seqs])
+        aside = {*self.unseated[: info.max_seqs], *self.slow}
+        too_many_slow = max(0, len(self.slow) - max(info.max_seqs, LEAST_SLOW_ASIDE))
         coming = [job for job in self._opening if not job.claim.verdict and job not in aside]
         slots, tokens = self._core.room()
         if self._core.load.free_blocks * info.block_size < self._displaced_tokens:
@@ -93,7 +96,7 @@ class Roster:
         uncommitted = len(self._held) - len(self.in_core) - len(self._opening)
         most_claims = info.max_seqs + MOST_ENDINGS - uncommitted
         return Room(
-            slots=min(slots - len(coming), most_claims),
+            slots=min(slots - len(coming) - too_many_slow, most_claims),
             tokens=tokens - sum(job.claim.size for job in coming) // BYTES_PER_TOKEN,
             endings=endings,
             suspect=True,

@@ -116,7 +116,7 @@ def loaded_worker(
             log.warning("pickles are enabled", effect="whoever has the signing key can run any code here")
         inbox = Inbox(queue.redis, queue.keys, info.instance, key, options.limits)
         stack.callback(lambda: runner.run(inbox.close()))
-        opener = Opener(consumer, text_layer, core.info, adapters, key)
+        opener = Opener(consumer, text_layer, core.info, adapters, key, options.step_timeout)
         control = ControlService(inbox, core, adapters)
         gc.freeze()  # or each full collection would walk the libraries' objects
         yield Worker(consumer, core, opener, info, options, monitor, control), runner
