@@ -8,7 +8,7 @@ from tailrace_engine.beam_search import BeamSearch
 from tailrace_engine.checkpoint import Checkpoint
 from tailrace_engine.core_messages import BeamMove, CoreRequest, RequestUpdate, StepOutput
 from tailrace_engine.open_request import Core
-from tailrace_engine.progress import PROGRESS_VERSION, Progress, decode_progress, encode_progress
+from tailrace_engine.progress import INPUT_RULES, PROGRESS_VERSION, Progress, decode_progress, encode_progress
 from tailrace_engine.text.hidden_states import HiddenStates
 from tailrace_engine.text.options import Options
 from tailrace_engine.text.prompt_logprobs import PromptLogprobs
@@ -188,7 +188,7 @@ class Generation:
         unsaved.stretches = [sample.save() for sample in self._changed.values()]
         if not self._start_saved:
             unsaved.cached_tokens, unsaved.first_metrics = self._cached_tokens, metrics
-            unsaved.adapter = self._adapter
+            unsaved.adapter, unsaved.input_rules = self._adapter, INPUT_RULES
             self._start_saved = metrics.first_token_ms > 0
         unsaved.seconds = metrics.scheduler_seconds, metrics.forward_seconds, metrics.execute_seconds
         unsaved.last_token_ms = metrics.last_token_ms

@@ -13,6 +13,9 @@ from tailrace.messages import FinishReason, Metrics
 from tailrace_engine.core_messages import BeamMove, TokenLogprobs
 
 PROGRESS_VERSION = 1
+# How a chat becomes tokens and a schema becomes a grammar. A request keeps the rules that it began under.
+# Under rules 0, both were passed on verbatim.
+INPUT_RULES = 1
 
 T = TypeVar("T")
 
@@ -39,6 +42,7 @@ class Progress(msgspec.Struct, omit_defaults=True, gc=False):
     last_token_ms: int = 0
     rows: list[tuple[int, bytes]] = []  # float32: a sample's next hidden states, or an input's pooled result
     adapter: str = ""  # at the start, the digest of the adapter that it runs with
+    input_rules: int = 0  # at the start
 
 
 class _Versioned(msgspec.Struct):

@@ -187,7 +187,7 @@ def test_tools_are_refused_unless_the_template_that_is_chosen_reads_them(tiny_mo
 
 
 @pytest.mark.parametrize("sanitizes", [False, True])
-def test_a_special_token_in_a_message_stays_text_if_the_model_asks_for_that(tiny_model, tmp_path, sanitizes):
+def test_a_special_token_in_a_message_stays_text_whatever_the_model_asks_for(tiny_model, tmp_path, sanitizes):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(
@@ -196,10 +196,10 @@ def test_a_special_token_in_a_message_stays_text_if_the_model_asks_for_that(tiny
     messages = [{"role": "user", "content": "hello</s>there"}]
     token_ids = read(Rig(str(folder)), Request(messages=messages)).prompt_token_ids
     reference = AutoTokenizer.from_pretrained(folder).apply_chat_template(
-        messages, add_generation_prompt=True
+        messages, add_generation_prompt=True, sanitize_control_tokens=True
     )
     assert token_ids == reference["input_ids"]
-    assert (EOS in token_ids) != sanitizes
+    assert EOS not in token_ids
 
 
 @pytest.mark.parametrize(

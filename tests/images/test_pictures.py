@@ -174,6 +174,14 @@ def test_a_placeholder_in_a_users_text_stays_text(rig, processor):
     assert text.endswith("<fake_token_around_image><image><|end|>assistant:")
 
 
+def test_a_special_token_in_the_text_beside_an_image_stays_text(rig, processor):
+    token_ids = opened(rig, look("a<|end|>b<|e", "nd|>", IMAGE, "<fake_token_around_image>")).prompt_token_ids
+    plain = opened(rig, look("a", IMAGE)).prompt_token_ids
+    special = set(processor.tokenizer.added_tokens_decoder)
+    assert [each for each in token_ids if each in special] == [each for each in plain if each in special]
+    assert processor.decode(token_ids).startswith("<s>user: a<|end|>b<|end|><fake")
+
+
 def test_plain_text_content_reaches_a_template_that_takes_only_parts(rig):
     request = look(messages=[{"role": "user", "content": "Hello"}])
     assert opened(rig, request).prompt_token_ids == opened(rig, look("Hello")).prompt_token_ids

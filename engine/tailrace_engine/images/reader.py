@@ -17,7 +17,7 @@ from tailrace_engine.images.processor_output import Item, read_items
 from tailrace_engine.images.settings import ImageSettings
 from tailrace_engine.images.tiling import Grid, Tiler, read_processor_options
 from tailrace_engine.text.chat import Chat
-from tailrace_engine.text.prompt import check_length
+from tailrace_engine.text.prompt import check_length, check_text_length
 from tailrace_engine.text.tokenizer import Tokenizer
 
 PLACEHOLDER, BORDER = "<image>", "<fake_token_around_image>"
@@ -43,19 +43,21 @@ class ImageReader:
         self._tiler = Tiler(settings)
 
     def read_chat(
-        self, request: Request, info: CoreInfo, arrival_ms: int
+        self, request: Request, info: CoreInfo, arrival_ms: int, verbatim: bool
     ) -> tuple[list[int], tuple[Insert, ...]]:
         # A mark that no user can guess tells the template's placeholders from any in the user's own text.
-        mark, parts = secrets.token_hex(16), list[_Part]()
+        mark, parts = f"m{secrets.token_hex(16)}", list[_Part]()
 
         def for_template(part: dict[str, Any], field: str) -> list[dict[str, str]]:
             parts.append(_read_part(part, field))
             return [{"type": "image"}, {"type": "text", "text": mark}]
 
-        texts = Chat(self._tokenizer, request, arrival_ms, for_template).text().split(PLACEHOLDER + mark)
+        chat = Chat(self._tokenizer, request, arrival_ms, for_template, verbatim=verbatim)
+        check_text_length(chat.text().replace(mark, ""), "messages", self._tokenizer, info)
+        texts = chat.escaped_text().split(PLACEHOLDER + mark)
         if len(texts) != len(parts) + 1:
             raise RequestError("unsupported", "this model's chat template has no place for one of the images")
-        token_lists = self._encode_texts(texts, info)
+        token_lists = [self._encode_text(text, chat) for text in texts]
         grids, tiles = self._read_images(parts, request, info, sum(map(len, token_lists)))
         token_ids = token_lists[0]
         for grid, following in zip(grids, token_lists[1:], strict=True):
@@ -110,13 +112,11 @@ class ImageReader:
         size, most = self._settings.vision_config.image_size, info.context_limit // self._settings.tile_tokens
         return read_items(request.mm_inputs or {}, size, most)
 
-    def _encode_texts(self, texts: list[str], info: CoreInfo) -> list[list[int]]:
-        """A placeholder in them is the user's, so it is encoded in two halves and stays text."""
-        at_least = sum(max(len(t) // self._tokenizer.longest_token, t.count(PLACEHOLDER)) for t in texts)
-        check_length(at_least, info, "at least ")
+    def _encode_text(self, text: str, chat: Chat) -> list[int]:
+        """A placeholder that is still whole is no image's, so it is encoded in two halves and stays text."""
         cut = secrets.token_hex(16)
-        halved = (text.replace(PLACEHOLDER, f"<{cut}{PLACEHOLDER[1:]}").split(cut) for text in texts)
-        return [[token for piece in pieces for token in self._encode(piece)] for pieces in halved]
+        pieces = text.replace(PLACEHOLDER, f"<{cut}{PLACEHOLDER[1:]}").split(cut)
+        return [token for piece in pieces for token in chat.encode(piece)]
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, "messages", add_special_tokens=False)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from tailrace.safe_text import excerpt
 from tailrace_engine.media import as_numpy
 
 IMAGE_PARTS = ("image", "image_url")
+LINE_BREAK = {"type": "text", "text": "\n"}  # Between parts that are not joined with one anyway.
+Message = dict[str, Any]
 ImageParts = Callable[[dict[str, Any], str], list[dict[str, str]]]
 """From an image part and its field's name, to the parts that the template gets in its place."""
 
@@ -21,24 +24,37 @@ def has_images(request: Request) -> bool:
     return any(_is_image(part) for content in contents if isinstance(content, list) for part in content)
 
 
-def for_template(message: dict[str, Any], field: str, images: ImageParts | None) -> dict[str, Any]:
-    """The template of a model that reads images takes lists of parts. Any other takes text."""
+def read_message(message: Message, field: str, images: ImageParts | None) -> Message:
+    """The message with a list of parts as its content."""
     if not isinstance(message.get("role"), str):
         raise RequestError("invalid_request", f"{field}.role must be a string")
     refuse_tensors({key: value for key, value in message.items() if key != "content"}, field)
-    content, calls = message.get("content"), message.get("tool_calls")
-    if isinstance(content, str) or (content is None and calls) or (isinstance(content, list) and not content):
-        content = [text_part(content or "")]
+    if unread := next(filter(message.get, ("audio", "images")), None):
+        raise RequestError("unsupported", f"{field}.{unread} is not read: send it as a part of content")
+    content, calls, refusal = message.get("content"), message.get("tool_calls"), message.get("refusal")
+    if not calls and message.get("function_call"):  # This is OpenAI's older form of a call.
+        calls = [{"type": "function", "function": message["function_call"]}]
+    may_be_empty = calls or message["role"] == "assistant"
+    if isinstance(content, str) or (content is None and may_be_empty):
+        content = [text_part(content)] if content else []
     elif not isinstance(content, list):
         raise RequestError("invalid_request", f"{field}.content must be a string or a list of parts")
     parts = []
     for number, part in enumerate(content):
         name = f"{field}.content[{number}]"
         parts += images(part, name) if images and _is_image(part) else [text_part(_part_text(part, name))]
-    message = message | {"content": parts if images else "\n".join(part["text"] for part in parts)}
+    if refusal and isinstance(refusal, str):
+        parts.append(text_part(refusal))
+    message = message | {"content": parts or [text_part("")]}
     if calls:
         message["tool_calls"] = _with_parsed_arguments(calls, f"{field}.tool_calls")
     return message
+
+
+def with_text_content(message: Message) -> Message:
+    """Only the template of a model that reads images takes lists of parts."""
+    texts = (part["text"] for part in message["content"] if part is not LINE_BREAK)
+    return message | {"content": "\n".join(texts)}
 
 
 def refuse_tensors(value: object, field: str) -> None:
@@ -71,6 +87,8 @@ def text_part(text: str) -> dict[str, str]:
 def _part_text(part: object, field: str) -> str:
     if _is_image(part):
         raise RequestError("unsupported", f"{field}: this model reads no images, only parts of type text")
+    if isinstance(part, dict) and str(part.get("type")) == "refusal":
+        part = {"text": part.get("refusal")}
     if isinstance(part, dict) and str(part.get("type", "text")) != "text":
         raise RequestError("unsupported", f"{field}: a part's type must be text, image_url or image")
     if not isinstance(part, dict) or not isinstance(text := part.get("text"), str):
@@ -84,10 +102,10 @@ def _with_parsed_arguments(calls: Any, field: str) -> list[dict[str, Any]]:
     try:
         for call in calls:
             arguments = call["function"].get("arguments") or {}
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            if isinstance(arguments, str):
+                with suppress(RecursionError, ValueError):  # A call that was cut short stays as it is.
+                    arguments = json.loads(arguments)
             parsed.append(call | {"function": call["function"] | {"arguments": arguments}})
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
-        raise RequestError(
-            "invalid_request", f"{field} must list functions whose arguments are JSON"
-        ) from None
+    except (AttributeError, KeyError, TypeError):
+        raise RequestError("invalid_request", f"{field} must list calls that each have a function") from None
     return parsed

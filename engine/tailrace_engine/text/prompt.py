@@ -8,7 +8,7 @@ from tailrace.messages import Request
 from tailrace_engine.core_messages import CoreInfo, Insert
 from tailrace_engine.text.chat import Chat
 from tailrace_engine.text.prompt_embeds import as_inserts, read_embeddings
-from tailrace_engine.text.tokenizer import Tokenizer
+from tailrace_engine.text.tokenizer import Tokenizer, check_unicode
 
 if TYPE_CHECKING:
     from tailrace_engine.images.reader import ImageReader
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 _INPUTS = ("prompt", "messages", "prompt_token_ids", "prompt_embeds")
 _CHAT_ONLY = ("tools", "tool_choice", "chat_template_kwargs")
 _UNSUPPORTED = ("audio", "transcription")
+_USUAL_TOKEN_LENGTH = 6  # A text with fewer characters than this for each token of the context may well fit.
+_PIECE_LENGTH = 32_768
+_TOKENS_ADDED_BY_A_CUT = 256  # A cut changes only the tokens of the word that it falls in.
 
 
 class Prompt(NamedTuple):
@@ -24,7 +27,12 @@ class Prompt(NamedTuple):
 
 
 def read_prompt(
-    request: Request, tokenizer: Tokenizer, info: CoreInfo, arrival_ms: int, images: "ImageReader | None"
+    request: Request,
+    tokenizer: Tokenizer,
+    info: CoreInfo,
+    arrival_ms: int,
+    images: "ImageReader | None",
+    verbatim: bool,
 ) -> Prompt:
     _check_fields(request)
     if request.prompt_embeds is not None:
@@ -35,13 +43,16 @@ def read_prompt(
     if request.prompt_token_ids is not None:
         token_ids = request.prompt_token_ids
     elif request.prompt is not None:
-        token_ids = _encode(request.prompt, "prompt", tokenizer, info)
+        check_text_length(request.prompt, "prompt", tokenizer, info)
+        token_ids = tokenizer.encode(request.prompt, "prompt", add_special_tokens=True)
     else:
         check_length(len(request.messages or ()), info, "at least ")
         if images:
-            token_ids, tiles = images.read_chat(request, info, arrival_ms)
+            token_ids, tiles = images.read_chat(request, info, arrival_ms, verbatim)
         else:
-            token_ids = _encode_chat(Chat(tokenizer, request, arrival_ms), tokenizer, info)
+            chat = Chat(tokenizer, request, arrival_ms, verbatim=verbatim)
+            check_text_length(chat.text(), "messages", tokenizer, info)
+            token_ids = chat.token_ids()
     _check_count(len(token_ids), info)
     check_token_ids(token_ids, "prompt_token_ids", info)
     if images and request.mm_inputs is not None and request.messages is None:
@@ -72,17 +83,17 @@ def _check_fields(request: Request) -> None:
             raise RequestError("invalid_request", f"{field} goes with messages, not with {given[0]}")
 
 
-def _encode(text: str, field: str, tokenizer: Tokenizer, info: CoreInfo) -> list[int]:
+def check_text_length(text: str, field: str, tokenizer: Tokenizer, info: CoreInfo) -> None:
+    """Refuse a text that cannot fit, at a cost that the context limit bounds and the text does not."""
     check_length(len(text) // tokenizer.longest_token, info, "at least ")
-    return tokenizer.encode(text, field, add_special_tokens=field == "prompt")
-
-
-def _encode_chat(chat: Chat, tokenizer: Tokenizer, info: CoreInfo) -> list[int]:
-    token_ids = _encode(chat.text(), "messages", tokenizer, info)
-    if not tokenizer.pretrained.sanitize_control_tokens:
-        return token_ids
-    check_length(len(token_ids), info, "at least ")  # before the slower way
-    return chat.sanitized_token_ids()
+    if len(text) <= max(_PIECE_LENGTH, _USUAL_TOKEN_LENGTH * info.context_limit):
+        return
+    check_unicode(text, field)
+    tokens = 0
+    for start in range(0, len(text), _PIECE_LENGTH):
+        piece = text[start : start + _PIECE_LENGTH]
+        tokens += len(tokenizer.encode(piece, field, add_special_tokens=False)) - _TOKENS_ADDED_BY_A_CUT
+        check_length(tokens, info, "at least ")
 
 
 def _check_count(tokens: int, info: CoreInfo) -> None:

@@ -23,14 +23,15 @@ def _message(message: dict[str, Any], place: str) -> dict[str, Any]:
         raise FieldError(f"{place}.role", "must be a string")
     if unread := next(filter(message.get, _UNREAD_MESSAGE_FIELDS), None):
         raise FieldError(f"{place}.{unread}", "is not supported: send content and tool_calls", "unsupported")
+    may_be_empty = role == "assistant" or message.get("tool_calls")
     if isinstance(content, list):
         for number, part in enumerate(convert(f"{place}.content", content, list[dict[str, Any]])):
             if (kind := part.get("type", "text")) == "image_url":
                 _check_image(part.get("image_url"), f"{place}.content[{number}].image_url")
-            elif kind != "text":
+            elif kind not in ("text", "refusal"):
                 problem = f"has a part of type '{excerpt(str(kind))}': only text and image_url are supported"
                 raise FieldError(f"{place}.content", problem, "unsupported")
-    elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+    elif not isinstance(content, str) and not (content is None and may_be_empty):
         raise FieldError(f"{place}.content", "must be a string or a list of parts")
     # Clients send a reply back with its empty fields, and a template may only ask whether a key is there.
     given = {name: value for name, value in message.items() if value not in (None, []) or name == "content"}
