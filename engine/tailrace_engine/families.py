@@ -4,14 +4,10 @@ from tailrace.errors import RequestError
 from tailrace_engine.beam_search import BeamSearch
 from tailrace_engine.core_messages import BeamMove, CoreRequest, RequestUpdate, States, TokenLogprobs
 from tailrace_engine.grammar import Grammars
+from tailrace_engine.ruled_out import no_token_error
 from tailrace_engine.scheduling.scheduler import Scheduler
 from tailrace_engine.scheduling.sequence import Sequence
 from tailrace_engine.scheduling.step_plan import StepPlan, StepResult
-
-_NO_TOKEN = (
-    "no token can be drawn: the model's logits are not finite, or allowed_token_ids, bad_words and "
-    "structured_outputs together rule out every token"
-)
 
 
 class Family:
@@ -57,7 +53,7 @@ class Family:
         """Take the token that a step drew for `sequence`, and report it in `update`."""
         token_id = result.token_ids[row]
         if token_id < 0:
-            raise RequestError("failed", _NO_TOKEN)
+            raise self._no_token(sequence)
         sequence.token_ids.append(token_id)
         update.token_id, update.logprobs = token_id, result.logprobs.get(row)
         if self._params.finish_reason(token_id, len(sequence.token_ids) - sequence.prompt_length):
@@ -76,6 +72,10 @@ class Family:
         new = States(sequence.states_from, states.rows[sequence.states_from - states.start :])
         sequence.states_from += len(new.rows)
         return new
+
+    def _no_token(self, sequence: Sequence) -> RequestError:
+        mask = None if self._params.grammar is None else self._grammars.mask(sequence)
+        return no_token_error(self._params, sequence.token_ids[sequence.prompt_length :], mask)
 
     def _spawn(self, index: int, token_ids: list[int], donor: Sequence | None, shared: int) -> Sequence:
         lockstep = self._params.grammar is not None or self._params.beam_width > 0
@@ -104,7 +104,7 @@ class BeamFamily(Family):
             return
         moves = self._search.choose([self._candidates.pop(index) for index in range(len(self.sequences))])
         if not moves and not self._search.ended:
-            raise RequestError("failed", _NO_TOKEN)
+            raise self._no_token(sequence)
         continuing = [move for move in moves if not self._search.ends(move)]
         self._search.apply(moves)
         update.beam_round = moves

@@ -281,7 +281,7 @@ def test_a_request_with_every_token_ruled_out_fails_alone(rig, beams):
     neighbour = ask(PROMPT, max_tokens=9)
     impossible = ask(PROMPT, max_tokens=9, n=2, allowed_token_ids=[35], bad_words=["AAA"], **beams)
     failed, fine = rig.run([impossible, neighbour], rig.core(run_ahead=True))
-    assert failed.error.code == "failed"
+    assert failed.error.code == "invalid_request"
     assert "rule out every token" in failed.error.message
     assert [output.finish_reason for output in failed.outputs] == ["abort", "abort"]
     assert content(fine) == content(rig.one(neighbour))

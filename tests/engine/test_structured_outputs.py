@@ -103,6 +103,13 @@ def test_min_tokens_holds_under_a_grammar_but_never_masks_every_token(rig):
     assert cannot.outputs[0].finish_reason == "stop"
 
 
+def test_a_grammar_that_other_options_leave_no_token_for_is_the_caller_s_mistake(rig):
+    requests = [
+        constrained(regex="AB", sampling=s) for s in ({"allowed_token_ids": [35]}, {"bad_words": ["B"]})
+    ]
+    assert [result.error.code for result in rig.run(requests)] == ["invalid_request"] * 2
+
+
 def test_beams_keep_to_a_grammar_that_has_fewer_sentences_than_beams(rig):
     request = ask(
         "Answer:", max_tokens=9, beam_width=6, structured_outputs=StructuredOutputs(choice=["X", "YZ"])

@@ -11,6 +11,7 @@ from tailrace.wire.pickles import Pickled
 from tailrace_engine.checkpoint import Checkpoint
 from tailrace_engine.config import EngineConfig
 from tailrace_engine.core_messages import CoreInfo, Grammar, SamplingParams
+from tailrace_engine.ruled_out import check_first_token
 from tailrace_engine.text.constraint import read_constraint, unmatched_token_ids
 from tailrace_engine.text.option_checks import (
     RANGES,
@@ -53,6 +54,11 @@ class Options:
     returns_token_matrix: bool
     continuous_usage: bool
 
+    @property
+    def values_per_token(self) -> int:
+        """A token of output brings itself, and any logprobs."""
+        return 1 if self.params.logprobs is None else 2 + self.params.logprobs
+
 
 class OptionReader:
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig, tokenizer: Tokenizer) -> None:
@@ -93,6 +99,7 @@ class OptionReader:
             blank_tokens=0 if request.prompt_embeds is None else prompt_length,
             **self._drawing(sampling, info),
         )
+        check_first_token(params)
         return Options(
             params=params,
             seed=None if sampling.seed == -1 else sampling.seed,
