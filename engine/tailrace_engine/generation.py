@@ -7,6 +7,7 @@ from tailrace.messages import Failure, FinishReason, Result, Usage
 from tailrace_engine.beam_search import BeamSearch
 from tailrace_engine.checkpoint import Checkpoint
 from tailrace_engine.core_messages import BeamMove, CoreRequest, RequestUpdate, StepOutput
+from tailrace_engine.cumulative import CumulativePace
 from tailrace_engine.open_request import Core
 from tailrace_engine.progress import INPUT_RULES, PROGRESS_VERSION, Progress, decode_progress, encode_progress
 from tailrace_engine.text.hidden_states import HiddenStates
@@ -14,9 +15,7 @@ from tailrace_engine.text.options import Options
 from tailrace_engine.text.prompt_logprobs import PromptLogprobs
 from tailrace_engine.text.sample import Sample
 from tailrace_engine.text.tokenizer import Tokenizer
-from tailrace_engine.timing import Interval, Timing
-
-CUMULATIVE_INTERVAL_SECONDS = 1.0
+from tailrace_engine.timing import Timing
 
 
 class Generation:
@@ -48,7 +47,7 @@ class Generation:
         self._unsaved = Progress(PROGRESS_VERSION)
         self._changed: dict[int, Sample] = {}
         self._start_saved = self._ended = False
-        self._cumulative = Interval(CUMULATIVE_INTERVAL_SECONDS, first_at_once=not progress)
+        self._cumulative = CumulativePace(resumes=bool(progress))
 
         beam_rounds = []
         for saved in map(decode_progress, progress):
@@ -119,8 +118,13 @@ class Generation:
         if not (self._changed or self._unsaved.beam_rounds or self._unsaved.prompt_logprobs is not None):
             return None, None
         kind = self._options.kind
-        is_due = kind == "delta" or (kind == "cumulative" and self._cumulative.has_passed())
+        is_due = kind == "delta" or (kind == "cumulative" and self._cumulative.is_due(self._size()))
         return self._result() if is_due else None, self._save()
+
+    def _size(self) -> int:
+        """About how many tokens and logprobs an entry with all of the output holds."""
+        of_prompt = len(self._scored.logprobs.token_ids) if self._scored else 0
+        return of_prompt + self._options.values_per_token * self.completion_tokens + len(self._samples)
 
     def _result(self) -> Result:
         if self._options.kind == "delta":

@@ -112,6 +112,18 @@ def test_cumulative_entries_start_at_zero_and_come_once_a_second(rig, monkeypatc
     assert {entry.outputs[0].offset for entry in stream.entries} == {0}
 
 
+@pytest.mark.parametrize("resume_after", [None, 100])
+def test_cumulative_entries_together_hold_a_few_copies_of_the_output(rig, monkeypatch, resume_after):
+    clock = iter(range(10**6))  # A second passes with each token.
+    monkeypatch.setattr(timing, "time", SimpleNamespace(monotonic=lambda: next(clock), time_ns=lambda: 0))
+    resumes = set(range(100, 1000, resume_after)) if resume_after else set()
+    request = ask("A", "cumulative", max_tokens=1000)
+    stream = feed(rig, request, [35] * 1000, take_after=range(1000), resume_after=resumes)
+    lengths = [len(entry.text) for entry in stream.entries]
+    assert (lengths[:50], lengths[-1]) == (list(range(1, 51)), 1000)
+    assert sum(lengths) < 21_000
+
+
 @pytest.mark.parametrize("kind", ["delta", "final"])
 def test_a_running_request_holds_its_logprobs_in_a_few_tracked_objects(rig, kind):
     def rated(count):

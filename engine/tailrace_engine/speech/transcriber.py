@@ -6,12 +6,12 @@ from msgspec.structs import replace
 from tailrace.messages import Metrics, Output, Result, Transcript, Usage
 from tailrace.producer.merging import Merger
 from tailrace_engine.core_messages import CoreRequest, RequestUpdate, StepOutput
-from tailrace_engine.generation import CUMULATIVE_INTERVAL_SECONDS, token_matrix
+from tailrace_engine.cumulative import CumulativePace
+from tailrace_engine.generation import token_matrix
 from tailrace_engine.open_request import Core
 from tailrace_engine.progress import PROGRESS_VERSION, decode_progress_as
 from tailrace_engine.speech.plan import RATE, Plan
 from tailrace_engine.speech.segments import window_segments
-from tailrace_engine.timing import Interval
 
 
 class SpeechProgress(msgspec.Struct, omit_defaults=True):
@@ -35,7 +35,7 @@ class Transcriber:
         self._this_pass, self._whole, self._unsent = Merger(), Merger(), Merger()
         self._before = Output()  # its offsets and cumulative logprob total the windows that have ended
         self._ran_out = self._finished = self._ended = False
-        self._cumulative = Interval(CUMULATIVE_INTERVAL_SECONDS, first_at_once=not progress)
+        self._cumulative = CumulativePace(resumes=bool(progress))
         running = self._restore(progress)
         self._unsaved = SpeechProgress(PROGRESS_VERSION, bounds=[] if progress else plan.bounds)
         self._begin_pass(running)
@@ -178,7 +178,8 @@ class Transcriber:
         kind, unsent, self._unsent = self._plan.options.kind, self._unsent, Merger()
         if kind == "delta":
             return unsent.snapshot().outputs
-        is_due = self._finished or (kind == "cumulative" and self._cumulative.has_passed())
+        size = self._plan.options.values_per_token * self.completion_tokens
+        is_due = self._finished or (kind == "cumulative" and self._cumulative.is_due(size))
         return self._whole.snapshot().outputs if is_due else []
 
     def _last_result(self) -> Result:
