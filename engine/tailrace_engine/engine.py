@@ -3,14 +3,17 @@
 import secrets
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import msgspec
 from msgspec.structs import asdict, replace
 
 from tailrace.adapters import AdapterRecord
 from tailrace.errors import RequestError, TailraceError
-from tailrace.messages import Pooling, Request, Result, Sampling
+from tailrace.messages import Request, Result, Sampling
+from tailrace.wire.fields import aux_buffers, msgpack_fields
+from tailrace.wire.request_body import read_request_body
 from tailrace_engine.adapters.library import AdapterLibrary
 from tailrace_engine.checkpoint import resolve
 from tailrace_engine.config import EngineConfig
@@ -18,6 +21,8 @@ from tailrace_engine.core import EngineCore
 from tailrace_engine.core_messages import Adapter, CoreRequest
 from tailrace_engine.open_request import OpenRequest
 from tailrace_engine.text_layer import TextLayer
+
+AnyRequest = str | Request | Mapping[str, Any]
 
 
 class Engine:
@@ -37,13 +42,16 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self._requests) or self._core.has_work
 
-    def add(self, request_id: str, request: Request, *, priority: int = 0) -> None:
-        """Raises `RequestError` for a request that cannot be served."""
+    def add(self, request_id: str, request: AnyRequest, *, priority: int = 0) -> None:
+        """Takes what the client takes. Raises `RequestError` for a request that cannot be served."""
+        self._add(request_id, _as_a_worker_reads(request), priority)
+
+    def _add(self, request_id: str, request: Request, priority: int) -> None:
         if request_id in self._requests:
             raise RequestError("invalid_request", f"request {request_id!r} is running already")
         record = None if request.lora is None else self._adapters.record(request.lora)
         opened = self._text.open(
-            _with_checked_types(request),
+            request,
             self._core.info,
             seed=secrets.randbits(63),
             priority=priority,
@@ -83,15 +91,17 @@ class Engine:
                 request.absorb(update, step, self._core)
         return self._take_results()
 
-    def generate(self, requests: Iterable[Request]) -> list[Result]:
+    def generate(self, requests: AnyRequest | Iterable[AnyRequest]) -> list[Result]:
         """Run requests together on an idle engine, and return each one's whole result, in order."""
         if self._requests:
             raise RuntimeError("generate would swallow the results of the requests already added")
+        if isinstance(requests, str | Request | Mapping):
+            requests = [requests]
         results: dict[str, Result] = {}
         count = 0
         try:
             for count, request in enumerate(requests, 1):
-                self.add(str(count), replace(request, output="final"))
+                self._add(str(count), replace(_as_a_worker_reads(request), output="final"), 0)
             while self.has_work:
                 results.update(self.step())
         finally:  # after a refusal or an interrupt, leave the engine idle
@@ -132,12 +142,21 @@ class Engine:
         return results
 
 
-def _with_checked_types(request: Request) -> Request:
-    """A struct built in Python was never decoded, and a wrong type would break a step for every request."""
-    for name, kind in ("sampling", Sampling), ("pooling", Pooling):
-        if (options := getattr(request, name)) is not None:
-            try:
-                request = replace(request, **{name: msgspec.convert(asdict(options), kind)})
-            except msgspec.ValidationError as error:
-                raise RequestError("invalid_request", str(error).replace("`$.", f"`{name}.")) from None
-    return request
+def _as_a_worker_reads(request: AnyRequest) -> Request:
+    """The wire's reader checks types, and a wrong one would break a step for every request."""
+    if not isinstance(request, str | Request | Mapping):
+        raise TypeError(f"a request is a str, a Request or a mapping, not a {type(request).__name__}")
+    fields = {"prompt": request} if isinstance(request, str) else _fields_of(request)
+    processors = None
+    if isinstance(fields.get("sampling"), Sampling | Mapping):  # Functions need no signature in one process.
+        fields["sampling"] = _fields_of(fields["sampling"])
+        processors = fields["sampling"].pop("logits_processors", None)
+    encoded = msgpack_fields(fields)
+    read = read_request_body(bytes(encoded[b"body"]), aux_buffers(encoded), is_json=False)
+    if read.sampling is not None:
+        read.sampling.logits_processors = processors
+    return read
+
+
+def _fields_of(value: msgspec.Struct | Mapping[str, Any]) -> dict[str, Any]:
+    return asdict(value) if isinstance(value, msgspec.Struct) else dict(value)

@@ -2,9 +2,11 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 from tailrace.errors import RequestError, TailraceError
+from tailrace.messages import Request
 from tailrace_engine import Engine, EngineConfig
 from tailrace_engine.checkpoint import resolve
 from tailrace_engine.execution import host_memory
@@ -132,3 +134,21 @@ def test_free_memory_respects_container_limits(tmp_path, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert host_memory.available_bytes(tmp_path) == expected
+
+
+def test_the_engine_takes_what_the_client_takes(tiny_model):
+    engine = Engine(EngineConfig(model=tiny_model, device="cpu", kv_cache_tokens=64, max_model_len=16))
+    sampling = {"max_tokens": 3.0, "temperature": 0, "logit_bias": {"35": 100}}
+    text, fields, mixed = engine.generate(
+        [
+            "Hi",
+            {"prompt": "Hi", "sampling": sampling},
+            Request(prompt_token_ids=np.arange(4), sampling=sampling),
+        ]
+    )
+    assert (text.error, text.usage.prompt_tokens) == (None, fields.usage.prompt_tokens)
+    assert (fields.text, mixed.text) == ("AAA", "AAA")
+    assert [result.text for result in engine.generate({"prompt": "Hi", "sampling": sampling})] == ["AAA"]
+    assert len(engine.generate("Hello")) == 1
+    with pytest.raises(RequestError, match="promt"):
+        engine.generate([{"promt": "Hi"}])
