@@ -9,18 +9,22 @@ from tailrace.pydantic_support import ForPydantic
 
 
 class Logprob(msgspec.Struct, frozen=True, gc=False):
-    """One token's log probability under the model's raw distribution. `rank` counts from 1."""
+    """One token's log probability under the model's raw distribution. `rank` counts from 1.
+
+    `token_bytes` is set where `decoded_token` has U+FFFD, as it has for part of a character.
+    """
 
     logprob: float
     rank: int
     decoded_token: str | None = None
+    token_bytes: bytes | None = None
 
 
 @Sequence.register
 class Logprobs(msgspec.Struct, ForPydantic, omit_defaults=True):
     """Reads as an append-only sequence of `{token_id: Logprob}`, the chosen token first in each.
 
-    Position `i` is `start_indices[i]:end_indices[i]` of the other four lists, so the garbage collector
+    Position `i` is `start_indices[i]:end_indices[i]` of the next four lists, so the garbage collector
     tracks the same few objects at any length.
     """
 
@@ -30,6 +34,7 @@ class Logprobs(msgspec.Struct, ForPydantic, omit_defaults=True):
     logprobs: list[float] = []
     ranks: list[int] = []
     decoded_tokens: list[str | None] = []
+    token_bytes: dict[str, list[int]] = {}  # by token ID in decimal, for the tokens that read as U+FFFD
 
     def __len__(self) -> int:
         return len(self.start_indices)
@@ -44,9 +49,15 @@ class Logprobs(msgspec.Struct, ForPydantic, omit_defaults=True):
             part._copy_positions(self, range(len(self))[index])
             return part
         return {
-            self.token_ids[i]: Logprob(self.logprobs[i], self.ranks[i], self.decoded_tokens[i])
+            self.token_ids[i]: Logprob(
+                self.logprobs[i], self.ranks[i], self.decoded_tokens[i], self._bytes_at(i)
+            )
             for i in range(self.start_indices[index], self.end_indices[index])
         }
+
+    def _bytes_at(self, item: int) -> bytes | None:
+        listed = self.token_bytes and self.token_bytes.get(str(self.token_ids[item]))
+        return bytes(listed) if listed else None
 
     def __iter__(self) -> Iterator[dict[int, Logprob]]:
         return (self[position] for position in range(len(self)))
@@ -58,6 +69,7 @@ class Logprobs(msgspec.Struct, ForPydantic, omit_defaults=True):
         self.append_flat(
             position, [v.logprob for v in values], [v.rank for v in values], [v.decoded_token for v in values]
         )
+        self.token_bytes |= {str(key): list(v.token_bytes) for key, v in position.items() if v.token_bytes}
 
     def append_flat(
         self,
@@ -82,11 +94,14 @@ class Logprobs(msgspec.Struct, ForPydantic, omit_defaults=True):
                 self.append(position)
 
     def _copy_positions(self, source: "Logprobs", positions: range) -> None:
+        first = len(self.token_ids)
         for position in positions:
             span = slice(source.start_indices[position], source.end_indices[position])
             self.append_flat(
                 source.token_ids[span], source.logprobs[span], source.ranks[span], source.decoded_tokens[span]
             )
+        if known := source.token_bytes:
+            self.token_bytes |= {key: known[key] for key in map(str, self.token_ids[first:]) if key in known}
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
         raise TypeError("Logprobs is append-only: a position cannot be replaced")

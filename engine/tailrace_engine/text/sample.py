@@ -17,8 +17,14 @@ def append_logprobs(logprobs: Logprobs, token: TokenLogprobs, tokenizer: Tokeniz
         again = token.rank
         token_ids, values = token_ids[:again] + token_ids[again + 1 :], values[:again] + values[again + 1 :]
         del ranks[again]
-    texts = map(tokenizer.token_text, token_ids) if tokenizer else [None] * len(token_ids)
+    if tokenizer is None:
+        logprobs.append_flat(token_ids, values, ranks, [None] * len(token_ids))
+        return
+    texts = list(map(tokenizer.token_text, token_ids))
     logprobs.append_flat(token_ids, values, ranks, texts)
+    for token_id, text in zip(token_ids, texts, strict=True):
+        if "\ufffd" in text:
+            logprobs.token_bytes[str(token_id)] = list(tokenizer.token_bytes(token_id))
 
 
 class Sample:

@@ -12,8 +12,9 @@ from tailrace.openai_format.tool_parsers import AutoCallParser, ForcedCallParser
 
 class Echo(NamedTuple):
     text: str
-    first_token: str
+    first_token: bytes
     logprobs: Logprobs
+    partial: bytes = b""  # The prompt ends inside a character, which the output's text has whole.
 
 
 class ChatChoice:
@@ -78,7 +79,7 @@ def as_whole_message(choice: dict[str, Any]) -> None:
 class CompletionChoice:
     def __init__(self, call: Call, index: int, echo: Echo | None) -> None:
         self._index, self._echo, self._has_logprobs = index, echo, call.top_logprobs is not None
-        self._offsets = TextOffsets(start=len(echo.text) if echo else 0)
+        self._offsets = TextOffsets(start=len(echo.text), partial=echo.partial) if echo else TextOffsets()
 
     def part(self, output: Output) -> dict[str, Any] | None:
         echo, self._echo = self._echo, None

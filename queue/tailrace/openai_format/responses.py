@@ -8,7 +8,12 @@ from tailrace.messages import Output, Result, Usage
 from tailrace.openai_format.calls import Call
 from tailrace.openai_format.choices import ChatChoice, CompletionChoice, Echo, as_whole_message, opening_parts
 from tailrace.openai_format.failures import raise_if_failed
-from tailrace.openai_format.logprob_shapes import chosen_text, first_token_of, prompt_logprobs_by_id
+from tailrace.openai_format.logprob_shapes import (
+    chosen_bytes,
+    first_token_of,
+    prompt_logprobs_by_id,
+    whole_characters,
+)
 
 
 class ChunkWriter:
@@ -26,7 +31,7 @@ class ChunkWriter:
         self._needs_opening = call.is_chat
         self._usage = Usage()
         self._usage_by_request: dict[int, Usage] = {}
-        self._first_tokens: dict[int, str] = {}
+        self._first_tokens: dict[int, bytes] = {}
         self._prompt_logprobs: dict[int, Logprobs] = {}
         self._choices: dict[int, ChatChoice | CompletionChoice] = {}
 
@@ -48,7 +53,7 @@ class ChunkWriter:
         prompt_number = request_number - len(call.spellings)
         if prompt_number < 0:
             spelled = delta.outputs[0].logprobs or Logprobs()
-            self._first_tokens[list(call.spellings)[request_number]] = chosen_text(spelled)
+            self._first_tokens[list(call.spellings)[request_number]] = chosen_bytes(spelled)
             return []
         if delta.prompt_logprobs is not None:
             self._prompt_logprobs[prompt_number] = delta.prompt_logprobs
@@ -100,7 +105,10 @@ class ChunkWriter:
         logprobs = self._prompt_logprobs.get(prompt_number, Logprobs())
         if request.prompt_token_ids:
             first_token = self._first_tokens[request.prompt_token_ids[0]]
-            return Echo(first_token + chosen_text(logprobs), first_token, logprobs)
+            text, partial = whole_characters(first_token + chosen_bytes(logprobs))
+            if request.sampling and request.sampling.max_tokens == 0:
+                text, partial = text + partial.decode(errors="replace"), b""
+            return Echo(text, first_token, logprobs, partial)
         prompt = request.prompt or ""
         return Echo(prompt, first_token_of(prompt, logprobs), logprobs)
 

@@ -1,5 +1,7 @@
 """Join a request's deltas into one result."""
 
+from copy import copy
+
 from msgspec.structs import astuple, replace
 
 from tailrace.logprobs import Logprobs
@@ -39,6 +41,6 @@ class Merger:
         for index, whole in sorted(self._outputs.items()):
             text = "".join(self._texts[index])
             self._texts[index] = [text]
-            logprobs = None if whole.logprobs is None else Logprobs(*map(list, astuple(whole.logprobs)))
+            logprobs = None if whole.logprobs is None else Logprobs(*map(copy, astuple(whole.logprobs)))
             outputs.append(replace(whole, text=text, token_ids=list(whole.token_ids), logprobs=logprobs))
         return replace(self._last, outputs=outputs, prompt_logprobs=self._prompt_logprobs)
