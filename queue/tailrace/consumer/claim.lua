@@ -112,9 +112,9 @@ local function judge(state)
     write_state(state, 'verdict', code)
   elseif not length then
     write_state(state, 'verdict', 'failed', 'reason', 'the key ' .. PROGRESS_PREFIX .. id .. ' is not a list')
-  elseif length > 0 and (state.model ~= model or (state.digest or digest) ~= digest) then
+  elseif length > 0 and (state.model ~= model or (state.model_digest or digest) ~= digest) then
     write_state(state, 'verdict', 'model_changed', 'reason',
-      'the request was begun by ' .. tostring(state.model) .. (state.digest or '') ..
+      'the request was begun by ' .. tostring(state.model) .. (state.model_digest or '') ..
       ', and the queue now serves ' .. ARGV[4])
   end
 end
@@ -125,7 +125,7 @@ local function grant(state)
   write_state(state, 'status', 'running', 'worker', worker, 'token', token, 'commit', 0)
   if not state.verdict then
     write_state(state, 'attempts', tonumber(state.lapses or 0) + 1, 'model', model)
-    if digest ~= '' then write_state(state, 'digest', digest) end
+    if digest ~= '' then write_state(state, 'model_digest', digest) end
   end
   local entry = tonumber(state.size) <= INLINE_ENTRY_BYTES and redis.call('XRANGE', REQUESTS, entry_id, entry_id)[1]
   claimed_bytes = claimed_bytes + state.size
