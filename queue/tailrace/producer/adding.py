@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from redis.exceptions import ResponseError
 
 from tailrace.blobs import UNSUBMITTED_BLOB_SECONDS, keep_blobs_command
+from tailrace.digests import digest_of
 from tailrace.producer.conflicts import find_conflicts, look_ups
 from tailrace.producer.link import Link
 from tailrace.redis_io.connection import Command, is_transient
@@ -24,6 +25,8 @@ _SCRIPT_ENTRIES, _SCRIPT_BYTES = 1000, 4 * 2**20
 class Added(NamedTuple):
     entry_ids: dict[str, bytes]
     conflicts: list[str]
+    unconfirmed: dict[str, str]
+    """The digest of each request whose id may be held by an earlier entry that no worker has seen."""
 
 
 async def add_requests(
@@ -51,7 +54,11 @@ async def add_requests(
         keep_blobs_command(link.keys, r.id, r.blobs) for r in requests if r.blobs and r.id in entry_ids
     )
     link.raise_first_error([*stored, *replies, *kept])
-    return Added(entry_ids, await find_conflicts(link, suspects, tickets) if entry_ids else [])
+    if not entry_ids:
+        return Added({}, [], {})
+    unseen = [request for request, ticket in zip(suspects, tickets, strict=True) if ticket is None]
+    digests = {request.id: await digest_of(request.fields) for request in unseen}
+    return Added(entry_ids, await find_conflicts(link, suspects, tickets), digests)
 
 
 def one_scripts_worth(requests: Sequence[EncodedRequest]) -> Sequence[EncodedRequest]:

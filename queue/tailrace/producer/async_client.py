@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterable, Mapping
+from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
@@ -276,4 +277,5 @@ class AsyncClient:
                 self._readers[shard] = Reader(self._link.to(shard))
             return self._readers[shard]
 
-        return Follower(request_id, find_reader, sent.entry_id if sent else None, position)
+        confirm = partial(self._submitter.confirm, request_id) if sent and sent.unconfirmed_digest else None
+        return Follower(request_id, find_reader, sent.entry_id if sent else None, position, confirm)

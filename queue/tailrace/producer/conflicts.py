@@ -8,6 +8,7 @@ from tailrace.digests import DIGEST_LENGTH, digest_by_ticket, digest_of
 from tailrace.errors import RequestError
 from tailrace.producer.link import Link
 from tailrace.redis_io.connection import Command
+from tailrace.tickets import entry_id_of
 from tailrace.wire.requests import EncodedRequest
 
 _DONE_SECONDS = 24 * 3600
@@ -24,14 +25,27 @@ async def find_conflicts(link: Link, requests: Sequence[EncodedRequest], tickets
     digests = await link.pipeline(("HGET", link.keys.state(request.id), "digest") for request, _ in reused)
     conflicts = []
     for (request, ticket), stored in zip(reused, digests, strict=True):
-        if isinstance(stored, bytes):
-            first: str | None = stored.decode(errors="replace")
-        else:
-            first = await link.call(partial(digest_by_ticket, link.redis, link.keys, ticket))
-        # An entry that broke a limit has the reason in place of a digest.
-        if first and len(first) == DIGEST_LENGTH and first != await digest_of(request.fields):
+        if await _is_another(link, ticket, stored, await digest_of(request.fields)):
             conflicts.append(request.id)
     return conflicts
+
+
+async def is_held_by_another(link: Link, request_id: str, entry_id: bytes, digest: str) -> bool:
+    """Whether the id's output is that of a different, earlier entry. Ask once there is output."""
+    state = link.keys.state(request_id)
+    ticket, stored = await link.pipeline([("HGET", state, "ticket"), ("HGET", state, "digest")])
+    if not isinstance(ticket, bytes) or entry_id_of(ticket) == entry_id.decode():
+        return False
+    return await _is_another(link, ticket, stored, digest)
+
+
+async def _is_another(link: Link, ticket: bytes, stored_digest: object, digest: str) -> bool:
+    if isinstance(stored_digest, bytes):
+        first: str | None = stored_digest.decode(errors="replace")
+    else:
+        first = await link.call(partial(digest_by_ticket, link.redis, link.keys, ticket))
+    # An entry that broke a limit has the reason in place of a digest.
+    return first is not None and len(first) == DIGEST_LENGTH and first != digest
 
 
 def conflict_error(request_ids: Sequence[str]) -> RequestError:

@@ -42,13 +42,18 @@ class Follower:
         find_reader: Callable[[], Awaitable[Reader]],
         entry_id: bytes | None,
         position: str | None,
+        confirm: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """`find_reader` gives that of the request's shard. The first `fetch` asks."""
+        """`find_reader` gives that of the request's shard. The first `fetch` asks.
+
+        `confirm` raises if the output is another request's. It is awaited before any is delivered.
+        """
         self._subscribed: tuple[Subscription, Lane] | None = None
         self.id = request_id
         self.delivery = Delivery(request_id, position)
         self._find_reader: Callable[[], Awaitable[Reader]] | None = find_reader
         self._entry_id = entry_id
+        self._confirm = confirm
         self._fetched: deque[Entry] = deque()
         self._out_of_step_at: bytes | None = None
         self._last: Result | None = None
@@ -107,6 +112,13 @@ class Follower:
         if not subscription.entries and subscription.error:
             self.close()
             raise subscription.error
+        if self._confirm:
+            try:
+                async with limit_wait(timeout):
+                    await self._confirm()
+            except TimeoutError:
+                raise timeout_error(self.id, _NO_ANSWER) from None
+            self._confirm = None
         entries, subscription.entries = subscription.entries, []
         self._fetched.extend(entries)
         if len(entries) >= BUFFERED_ENTRIES:

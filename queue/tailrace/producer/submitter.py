@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tailrace.errors import QueueFullError
 from tailrace.keys import QueueKeys
 from tailrace.producer.adding import add_requests, one_scripts_worth
-from tailrace.producer.conflicts import answer_repeats, conflict_error
+from tailrace.producer.conflicts import answer_repeats, conflict_error, is_held_by_another
 from tailrace.producer.link import Link
 from tailrace.producer.router import Router
 from tailrace.routes import Route
@@ -26,6 +26,8 @@ _FULL_QUEUE_POLL_SECONDS = 0.05
 class Sent(NamedTuple):
     shard: QueueKeys
     entry_id: bytes
+    unconfirmed_digest: str | None
+    """Set until it is known that no different request held the id first."""
 
 
 @dataclass
@@ -60,6 +62,17 @@ class Submitter:
     def sent(self, request_id: str) -> Sent | None:
         """Where a recent request of this client went."""
         return self._sent.get(request_id)
+
+    async def confirm(self, request_id: str) -> None:
+        """Raises a conflict that `submit` could not see, because no worker had seen the first request."""
+        sent = self._sent.get(request_id)
+        if sent and sent.unconfirmed_digest:
+            link = self._link.to(sent.shard)
+            is_conflict = await is_held_by_another(link, request_id, sent.entry_id, sent.unconfirmed_digest)
+            if self._sent.get(request_id) is sent:
+                self._sent[request_id] = sent._replace(unconfirmed_digest=None)
+            if is_conflict:
+                raise conflict_error([request_id])
 
     async def submit(self, requests: Sequence[EncodedRequest], *, ids_are_new: bool) -> None:
         """A conflict is raised after all are sent. Workers, which have the last word, put it in `dead`."""
@@ -133,7 +146,9 @@ class Submitter:
             self._link.to(shard), requests, self._max_queue_length, ids_are_new=submission.ids_are_new
         )
         submission.conflicts += added.conflicts
-        self._sent.update((id, Sent(shard, entry_id)) for id, entry_id in added.entry_ids.items())
+        self._sent.update(
+            (id, Sent(shard, entry_id, added.unconfirmed.get(id))) for id, entry_id in added.entry_ids.items()
+        )
         while len(self._sent) > _REMEMBERED_ENTRIES:
             self._sent.popitem(last=False)
         return len(added.entry_ids)
