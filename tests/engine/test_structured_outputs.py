@@ -5,6 +5,7 @@ import threading
 
 import jsonschema
 import msgspec
+import psutil
 import pydantic
 import pytest
 from transformers import AutoTokenizer
@@ -189,6 +190,60 @@ def test_many_samples_with_slow_masks_stall_no_other_grammar(rig, monkeypatch):
     monkeypatch.setattr(grammar, "_branch", slow_for_eight_samples)
     slow, quick = constrained(n=8, regex="XYZ"), constrained(regex="[a-z]{20}")
     assert [result.error for result in serve_until_released(rig, [slow], [quick], release)] == [None, None]
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    texts, compile_grammar = [], grammar.compile_grammar
+    monkeypatch.setattr(grammar, "compile_grammar", lambda *given: texts.append(1) or compile_grammar(*given))
+    return texts
+
+
+def test_equal_grammars_compile_once_and_a_long_repeat_takes_no_memory(rig, compiled):
+    requests = [constrained(max_tokens=4, regex="[AB]X{240000}") for _ in range(8)]
+    rig.one(constrained(regex="warm"))
+    before = psutil.Process().memory_info().rss
+    results = rig.run(requests) + rig.run(requests)
+    assert {result.text[1:] for result in results} == {"XXX"}
+    assert len(compiled) == 2
+    assert psutil.Process().memory_info().rss - before < 50 << 20
+
+
+def test_large_grammars_take_turns_within_one_budget_and_small_ones_do_not_wait(rig, monkeypatch):
+    monkeypatch.setattr(
+        grammar, "try_grammar", lambda text, *_: (grammar.to_llguidance(text, False), 100 << 20)
+    )
+    in_use, admit = [], grammar.Grammars._admit
+
+    def watched(self, *given):
+        admitted = admit(self, *given)
+        in_use.append(sorted(each.size >> 20 for each in self._holders.values()))
+        return admitted
+
+    monkeypatch.setattr(grammar.Grammars, "_admit", watched)
+    large = [constrained(max_tokens=30, choice=[letter * 5000]) for letter in "ABCDE"]
+    too_many, small = constrained(n=2, choice=["F" * 5000]), constrained(regex="small")
+    *served, refused, quick = rig.run([*large, too_many, small])
+    assert [result.text for result in served] == [letter * 30 for letter in "ABCDE"]
+    assert (refused.error.code, quick.text) == ("too_large", "small")
+    assert max(map(sum, in_use)) == 200  # Each has a copy for its sequence besides the original.
+    assert [0, 100, 100] in in_use
+
+
+def test_dropping_a_matcher_s_caches_changes_no_output(rig, monkeypatch):
+    request = constrained(n=2, json=SCHEMAS[7])
+    expected = content(rig.one(request))
+    for name in "_GROWTH_SECONDS", "_LEAST_GROWTH_SECONDS":
+        monkeypatch.setattr(grammar, name, -1)
+    assert content(rig.one(request)) == expected
+
+
+def test_text_that_a_grammar_dictates_comes_in_the_tokenizer_s_own_tokens(rig, tiny_model):
+    text = "The quick brown fox jumps over the lazy dog, and then the dog runs after the fox into the forest"
+    expected = AutoTokenizer.from_pretrained(tiny_model).encode(text, add_special_tokens=False)
+    assert [each.token_ids[:-1] for each in rig.one(constrained(n=4, choice=[text])).outputs] == [
+        expected
+    ] * 4
 
 
 def test_a_grammar_that_compiles_for_too_long_is_refused(rig, monkeypatch):

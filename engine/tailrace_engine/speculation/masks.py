@@ -3,9 +3,8 @@
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from llguidance import LLMatcher
-
 from tailrace_engine.grammar import Grammars
+from tailrace_engine.grammar_matcher import Matcher
 from tailrace_engine.scheduling.sequence import Sequence
 
 Masks = dict[Sequence, list[bytes]]
@@ -29,7 +28,7 @@ class MasksAhead:
         return {sequence: done.copy() for sequence, done in masks.items()}
 
 
-def _follow(work: list[tuple[LLMatcher, list[int], list[bytes]]], deadline: float) -> None:
+def _follow(work: list[tuple[Matcher, list[int], list[bytes]]], deadline: float) -> None:
     for matcher, token_ids, masks in work:
         for token_id in token_ids:
             if time.monotonic() > deadline or not matcher.try_consume_tokens([token_id]):

@@ -8,12 +8,14 @@ from llguidance import LLMatcher
 from tailrace.errors import RequestError
 from tailrace.messages import StructuredOutputs
 from tailrace_engine.core_messages import Grammar
+from tailrace_engine.text.json_schema import for_llguidance
 from tailrace_engine.text.tokenizer import Tokenizer
 
 _FIELD = "sampling.structured_outputs"
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"  # bounded, or a model that is lost may write nothing else
 # Defines that rule in a Lark grammar, whose author may not know the tokenizer.
 _SPECIAL_TOKEN_IMPORT = re.compile(r"^%import tailrace\.special_token$", re.MULTILINE)
+_JSON_RULE = re.compile(r"^([\w-]+): *%json +(\{.*\}) *$", re.MULTILINE)
 
 
 def unmatched_token_ids(tokenizer: Tokenizer) -> set[int]:
@@ -25,7 +27,9 @@ def unmatched_token_ids(tokenizer: Tokenizer) -> set[int]:
     }
 
 
-def read_constraint(constraint: StructuredOutputs, max_bytes: int, special_token_ids: list[int]) -> Grammar:
+def read_constraint(
+    constraint: StructuredOutputs, max_bytes: int, special_token_ids: list[int], closes_objects: bool
+) -> Grammar:
     kinds = [kind for kind in constraint.__struct_fields__ if getattr(constraint, kind) is not None]
     if len(kinds) != 1:
         raise RequestError(
@@ -39,20 +43,44 @@ def read_constraint(constraint: StructuredOutputs, max_bytes: int, special_token
         if value in ("", []):
             raise ValueError("it is empty")
         if kind == "json":
-            text = LLMatcher.grammar_from_json_schema(text, defaults={"whitespace_pattern": _WHITESPACE})
+            schema = json.loads(text)
+            schema = for_llguidance({} if schema is True else schema, closes_objects=closes_objects)
+            if not isinstance(schema, dict) or not isinstance(schema["x-guidance"], dict):
+                raise ValueError("a schema must be an object, and so must its x-guidance")
+            schema["x-guidance"].setdefault("whitespace_pattern", _WHITESPACE)
+            text = f"start: %json {_as_json(schema)}"
         elif kind == "choice":
             choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
             # JSON leaves DEL as it is, and Lark refuses that.
-            text = LLMatcher.grammar_from_lark("start: " + choices.replace("\x7f", r"\u007f"))
+            text = "start: " + choices.replace("\x7f", r"\u007f")
         elif kind == "regex":
-            text = LLMatcher.grammar_from_regex(text)
+            text = json.loads(LLMatcher.grammar_from_regex(text))["grammars"][0]["lark_grammar"]
         else:
             text = _SPECIAL_TOKEN_IMPORT.sub(_special_token_rule(special_token_ids), text, count=1)
+            text = _JSON_RULE.sub(lambda rule: _json_rule(rule, closes_objects), text)
         return Grammar(text, is_source=kind == "grammar")
     except (RecursionError, TypeError, ValueError) as error:
         raise RequestError(
             "invalid_request", f"{_FIELD}.{kind}: {' '.join(str(error).split())[:300]}"
         ) from None
+
+
+def _json_rule(rule: re.Match[str], closes_objects: bool) -> str:
+    """A Lark rule that is a schema and nothing else follows the same rules as `json` does."""
+    try:
+        return (
+            f"{rule[1]}: %json {_as_json(for_llguidance(json.loads(rule[2]), closes_objects=closes_objects))}"
+        )
+    except json.JSONDecodeError:
+        return rule[0]
+    except ValueError as error:
+        raise ValueError(f"in {rule[1]}: {error}") from None
+
+
+def _as_json(schema: object) -> str:
+    text = json.dumps(schema, ensure_ascii=False, allow_nan=False)
+    text.encode()  # An escape in a schema's text may have spelled a lone surrogate.
+    return text
 
 
 def _special_token_rule(token_ids: list[int]) -> str:

@@ -70,7 +70,7 @@ class OptionReader:
         self._eos_token_ids = frozenset([*listed, tokenizer.pretrained.eos_token_id]) - {None}
         self._unmatched_token_ids = sorted(unmatched_token_ids(tokenizer) - self._eos_token_ids)
 
-    def read(self, request: Request, prompt_length: int, info: CoreInfo) -> Options:
+    def read(self, request: Request, prompt_length: int, info: CoreInfo, verbatim: bool = False) -> Options:
         sampling = request.sampling or Sampling()
         check_sampling(sampling, self._config, info)
         n = sampling.n or sampling.beam_width or 1
@@ -90,7 +90,7 @@ class OptionReader:
             logit_bias=sampling.logit_bias,
             allowed_token_ids=sampling.allowed_token_ids,
             bad_token_sequences=self._bad_token_sequences(sampling.bad_words or [], info),
-            grammar=self._grammar(sampling, info),
+            grammar=self._grammar(sampling, info, verbatim),
             logits_processors=_pickled_processors(sampling),
             logprobs=0 if logprobs is None and samples > n else logprobs,  # ranking needs each token's own
             prompt_logprobs=prompt_logprobs,
@@ -161,13 +161,15 @@ class OptionReader:
             sequences += [bare] if spaced[-len(bare) :] == bare else [bare, spaced]
         return sequences or None
 
-    def _grammar(self, sampling: Sampling, info: CoreInfo) -> Grammar | None:
+    def _grammar(self, sampling: Sampling, info: CoreInfo, verbatim: bool) -> Grammar | None:
         if sampling.structured_outputs is None:
             return None
         if sampling.ignore_eos or not self._eos_token_ids:
             raise invalid("structured_outputs ends with EOS, so it needs a model with one, and no ignore_eos")
         special = [token for token in self._unmatched_token_ids if token < info.vocabulary_size]
-        return read_constraint(sampling.structured_outputs, self._config.max_grammar_bytes, special)
+        return read_constraint(
+            sampling.structured_outputs, self._config.max_grammar_bytes, special, not verbatim
+        )
 
 
 def _read_defaults(model: dict[str, Any], model_name: str) -> dict[str, Any]:

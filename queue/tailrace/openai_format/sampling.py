@@ -42,6 +42,7 @@ _GUIDED: dict[str, Any] = {"json": str | dict[str, Any], "regex": str, "choice":
 
 class _JsonSchema(msgspec.Struct):
     schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class _ResponseFormat(msgspec.Struct):
@@ -84,6 +85,8 @@ def _response_format(wanted: _ResponseFormat | None) -> StructuredOutputs | None
     if wanted.type == "json_schema":
         if schema is None:
             raise FieldError("response_format", "of type json_schema needs json_schema.schema")
+        if wanted.json_schema and wanted.json_schema.strict:
+            schema = {"x-guidance": {"lenient": False}} | schema
         return StructuredOutputs(json=schema)
     if schema or wanted.schema:
         raise FieldError("response_format", "has a schema: give it as json_schema.schema of type json_schema")

@@ -67,7 +67,8 @@ def read_tools(fields: Fields, request: Request, sampling: Sampling) -> ToolUse 
 
     if mode != "auto":
         schemas = {name: functions[name].parameters for name in names}
-        sampling.structured_outputs = StructuredOutputs(grammar=forced_calls(schemas, parallel))
+        strict_names = {name for name in names if functions[name].strict}
+        sampling.structured_outputs = StructuredOutputs(grammar=forced_calls(schemas, parallel, strict_names))
         return ToolUse(frozenset(names), forced=True, parallel=parallel)
 
     request.tool_choice = "auto"

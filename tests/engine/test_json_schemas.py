@@ -1,0 +1,172 @@
+"""Which documents a schema lets the model write, natively and through the gateway's formats."""
+
+import decimal
+import enum
+import json
+import pathlib
+import uuid
+from typing import Annotated, Literal
+
+import msgspec
+import pydantic
+import pytest
+from transformers import AutoTokenizer
+
+from tailrace.errors import RequestError
+from tailrace.messages import StructuredOutputs
+from tailrace.openai_format import read_call
+from tailrace_engine.grammar_trial import compile_grammar, load_tokenizer
+from tests.engine.test_request_checks import HELLO, read
+from tests.support.checkpoints import EOS, VOCABULARY
+from tests.support.engines import ask
+
+TEXT, UUID4 = {"type": "string"}, "3f2b8a1e-5c4d-4e6f-9a7b-0c1d2e3f4a5b"
+NOT_FROM_ZERO = {"type": "string", "pattern": "^(?!0)[0-9]{3}$"}
+
+
+def having(*names, **keywords):
+    return {"type": "object", "properties": dict.fromkeys(names, TEXT), **keywords}
+
+
+@pytest.fixture(scope="module")
+def admits(rig, tiny_model):
+    vocabulary = load_tokenizer(f"{tiny_model}/tokenizer.json", VOCABULARY, frozenset([EOS]))
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+
+    def admits(request, document, progress=()):
+        if isinstance(request, dict):
+            request = ask("a", structured_outputs=StructuredOutputs(json=request))
+        matcher = compile_grammar(vocabulary, read(rig, request, progress).params.grammar.text)
+        assert not matcher.is_error(), matcher.get_error()
+        token_ids = tokenizer.encode(json.dumps(document), add_special_tokens=False)
+        return matcher.consume_tokens(token_ids) and matcher.is_accepting()
+
+    return admits
+
+
+A, AB, ABC = (dict.fromkeys(names, "") for names in ("a", "ab", "abc"))
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        (having("a"), A, AB),
+        (having(), {}, A),
+        (having("a", additionalProperties=True), AB, {"a": 1}),
+        ({"type": "object"}, AB, []),
+        (having("a", required=["a", "b"]), AB, ABC),
+        ({"items": {"$ref": "#/$defs/x"}, "$defs": {"x": having("a")}}, [A], [AB]),
+        ({"allOf": [{"$ref": "#/$defs/x"}, having("b")], "$defs": {"x": having("a")}}, AB, ABC),
+        (having("a", anyOf=[having("b"), having("c")]), AB, ABC),
+        ({"allOf": [{"properties": {"x": having(name)}} for name in "ab"]}, {"x": AB}, {"x": ABC}),
+        (
+            {"properties": {"properties": {"const": {"properties": {}}}}},
+            {"properties": {"properties": {}}},
+            A,
+        ),
+        ({"type": "string", "format": "uuid4"}, UUID4, UUID4.replace("-4e", "-1e")),
+        ({"type": "string", "format": "new"}, "a", 1),
+        ({"propertyNames": TEXT, "additionalProperties": TEXT}, AB, {"a": 1}),
+        ({"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": TEXT}, AB, ABC),
+        ({"propertyNames": {"pattern": "^[ab]$"}}, AB, ABC),
+        (NOT_FROM_ZERO, "123", "12"),
+        ({"type": "string", "pattern": r"^(.)\1$"}, "aa", 1),
+        ({"anyOf": [{"not": {}}, TEXT]}, "a", 1),
+        ({"items": TEXT, "uniqueItems": True}, ["a"], [1]),
+    ],
+    ids=str,
+)
+def test_a_schema_admits_what_it_describes_and_no_invented_key(admits, schema, valid, invalid):
+    assert admits(schema, valid)
+    assert not admits(schema, invalid)
+
+
+def test_an_output_that_began_under_an_open_schema_can_go_on(admits):
+    assert admits(having("a"), AB, [msgspec.msgpack.encode({"v": 1})])
+
+
+class Colour(enum.StrEnum):
+    RED = "red"
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+class Order(pydantic.BaseModel):
+    id: pydantic.UUID4
+    file: pathlib.Path
+    data: bytes
+    host: pydantic.IPvAnyAddress
+    stock: dict[Colour, int]
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+    old: int = pydantic.Field(deprecated=True)
+
+
+def chat(**fields):
+    return read_call("/v1/chat/completions", {"model": "m", "messages": HELLO} | fields).requests[0]
+
+
+def formatted(schema, strict):
+    wanted = {"name": "x", "schema": schema, "strict": strict}
+    return chat(response_format={"type": "json_schema", "json_schema": wanted})
+
+
+def calling(strict, **schemas):
+    functions = [{"name": name, "parameters": each, "strict": strict} for name, each in schemas.items()]
+    return chat(tools=[{"type": "function", "function": f} for f in functions], tool_choice="required")
+
+
+def test_what_pydantic_writes_is_accepted(admits):
+    order = {"id": UUID4, "file": "a", "data": "b", "host": "::1", "stock": {"red": 1}}
+    order |= {"pet": {"kind": "dog"}, "old": 1}
+    assert admits(formatted(Order.model_json_schema(), strict=True), order)
+    assert not admits(formatted(Order.model_json_schema(), strict=True), order | {"stock": {"blue": 1}})
+    loose = pydantic.TypeAdapter(tuple[decimal.Decimal, set[int], dict[uuid.UUID, int]]).json_schema()
+    assert admits(loose, ["1.5", [1], {UUID4: 1}])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "valid", "invalid"),
+    [
+        (r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$", "-1.5", "-."),
+        (
+            r"^(?!\.)(?!.*\.\.)([a-z0-9_'+\-\.]*)[a-z0-9_+-]@([a-z][a-z\-]*\.)+[a-z]{2,}$",
+            "a.b@c.de",
+            "a..b@c.de",
+        ),
+    ],
+)
+def test_the_lookaheads_of_decimals_and_email_addresses_are_enforced(admits, pattern, valid, invalid):
+    request = formatted({"type": "string", "pattern": pattern}, strict=True)
+    assert (admits(request, valid), admits(request, invalid)) == (True, False)
+
+
+def test_a_tool_with_no_properties_gets_no_arguments(admits):
+    assert admits(calling(False, now=having()), {"name": "now", "arguments": {}})
+    assert not admits(calling(False, now=having()), {"name": "now", "arguments": {"type": "object"}})
+
+
+@pytest.mark.parametrize(
+    ("rule", "name"),
+    [(NOT_FROM_ZERO, "(?!0)"), ({"format": "new"}, "'new'"), ({"uniqueItems": True}, "uniqueItems")],
+)
+def test_only_a_strict_schema_is_refused_for_a_rule_that_cannot_be_enforced(rig, rule, name):
+    def problem(request):
+        request.sampling.max_tokens = 1
+        try:
+            error = rig.one(request).error
+        except RequestError as refusal:
+            error = refusal
+        return error and error.message
+
+    schemas = {"first": having("bystander"), "get_code": {"properties": {"code": rule}}}
+    assert problem(formatted(rule, strict=False)) is None
+    assert problem(calling(False, **schemas)) is None
+    assert name in problem(formatted(rule, strict=True))
+    message = problem(calling(True, **schemas))
+    assert (name in message, "get_code" in message, "bystander" in message) == (True, True, False)
