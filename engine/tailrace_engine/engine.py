@@ -146,7 +146,7 @@ def _as_a_worker_reads(request: AnyRequest) -> Request:
     """The wire's reader checks types, and a wrong one would break a step for every request."""
     if not isinstance(request, str | Request | Mapping):
         raise TypeError(f"a request is a str, a Request or a mapping, not a {type(request).__name__}")
-    fields = {"prompt": request} if isinstance(request, str) else _fields_of(request)
+    fields: dict[str, Any] = {"prompt": request} if isinstance(request, str) else _fields_of(request)
     processors = None
     if isinstance(fields.get("sampling"), Sampling | Mapping):  # Functions need no signature in one process.
         fields["sampling"] = _fields_of(fields["sampling"])

@@ -110,7 +110,7 @@ class Chat:
 
     def _escaped(self, message: Message) -> Message:
         prose = _PROSE_FIELDS if message["role"] in ("system", "assistant") else ()
-        escaped = {}
+        escaped: Message = {}
         for key, value in message.items():
             names = self._control.of_turns if key in prose else self._control.everywhere
             escaped |= names.escape({key: value}, self._separator)
