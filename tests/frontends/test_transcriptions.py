@@ -1,5 +1,6 @@
 """Audio through OpenAI's client and a real worker, whose small random model never stops by itself."""
 
+import numpy as np
 import pytest
 from openai.types.audio import TranscriptionSegment
 
@@ -7,7 +8,7 @@ from tailrace.messages import Segment
 from tailrace.openai_format.subtitles import subtitles
 from tests.frontends.conftest import MAX_UPLOAD_BYTES
 from tests.gateway.rig import GatewayProcess, checked, error_of
-from tests.speech.clips import as_file, noise
+from tests.speech.clips import RATE, as_file, noise
 
 PATH = "/v1/audio/transcriptions"
 SOUND = as_file(noise(3))
@@ -35,7 +36,7 @@ def test_the_plain_formats_have_the_queues_text(client, direct):
 
 
 def test_the_timed_formats_have_the_queues_segments_over_several_windows(client, direct):
-    sound = as_file(noise(40), format="FLAC")
+    sound = as_file(np.concatenate([noise(1), np.zeros(38 * RATE), noise(1)]), format="FLAC")
     expected = direct("speech", audio=sound, transcription={"timestamps": True}, sampling={"logprobs": 0})
     segments, call = expected.transcript.segments, CALL | {"file": sound}
     verbose = client.audio.transcriptions.create(
@@ -104,7 +105,7 @@ def test_the_body_must_be_a_form_with_a_file(http):
 
 
 def test_an_upload_may_pass_the_size_of_an_entry_but_not_the_limit(http, client):
-    large = as_file(noise(25).repeat(12), rate=192_000, subtype="FLOAT")
+    large = as_file(np.zeros(25 * 192_000), rate=192_000, subtype="FLOAT")
     assert 16 * 2**20 < len(large) < MAX_UPLOAD_BYTES
     assert client.audio.transcriptions.create(model="speech", file=large).usage.seconds == 25
     head = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'

@@ -10,13 +10,14 @@ from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneratio
 
 from tailrace import Request, RequestError, Sampling, Transcription
 from tailrace_engine import Engine, EngineConfig
-from tests.speech.clips import END, ENGLISH, FIRST_TIMESTAMP, RATE, SPANISH, as_file
+from tests.speech.clips import END, ENGLISH, FIRST_TIMESTAMP, RATE, SPANISH, WHISPER, as_file, encoded
+from tests.support.checkpoints import reference_cache
 
 
 class Reference:
-    def __init__(self, folder):
-        self.model = WhisperForConditionalGeneration.from_pretrained(folder)
-        self.tokenizer = WhisperTokenizer.from_pretrained(folder)
+    def __init__(self, model):
+        self.model = WhisperForConditionalGeneration.from_pretrained(model, cache_dir=reference_cache())
+        self.tokenizer = WhisperTokenizer.from_pretrained(model, cache_dir=reference_cache())
         self._extract = WhisperFeatureExtractor(feature_size=self.model.config.num_mel_bins)
         self._encoded = {}
 
@@ -43,8 +44,8 @@ class Reference:
 
 
 @pytest.fixture(scope="module")
-def reference(real_whisper):
-    return Reference(real_whisper)
+def reference():
+    return Reference(WHISPER)
 
 
 @pytest.fixture(scope="module")
@@ -96,14 +97,20 @@ def test_a_stereo_file_at_another_rate_gives_the_same_words(engine):
     assert other.text == plain.text
 
 
+def test_compressed_files_give_the_words_of_the_plain_one(engine):
+    formats = ("mp3", "libmp3lame"), ("ipod", "aac"), ("webm", "libopus")
+    for result in engine.generate([Request(audio=encoded(ENGLISH, *each)) for each in formats]):
+        assert result.text.endswith("under the old bridge. We will meet at the station in the morning.")
+
+
 def test_long_speech_loses_no_word_and_each_window_agrees(engine, reference):
     speech = np.tile(np.concatenate([ENGLISH, np.zeros(7 * RATE + 1234, np.float32)]), 3)  # 30 s is mid-word
     (result,) = engine.generate([Request(audio=speech)])
-    first, second = result.transcript.segments
-    assert (first.start, first.end, second.end) == (0, second.start, round(len(speech) / RATE, 3))
+    segments = result.transcript.segments
+    assert [0] + [s.end for s in segments] == [s.start for s in segments] + [round(len(speech) / RATE, 3)]
     assert result.text.count("station in the morning") == 3
     assert result.outputs[0].finish_reason == "stop"
-    windows = np.split(speech, [round(first.end * RATE)])
+    windows = np.split(speech, [round(segment.start * RATE) for segment in segments[1:]])
     assert result.outputs[0].token_ids == [
         t for w in windows for t in reference.generate(w, language="en")[1]
     ]

@@ -35,7 +35,7 @@ async def test_a_batch_of_good_and_bad_sound_with_a_kill_in_the_second_window(
         return joined(await queue.entries("long"), "token_ids")
 
     async def has_grown():
-        return len(await tokens_sent()) > len(sent)
+        return await redis_client.llen(KEYS.progress("long")) > records
 
     options = {"max_seqs": 12, "max_audio_seconds": 40, "kv_cache_tokens": 2048}
     with (
@@ -50,14 +50,14 @@ async def test_a_batch_of_good_and_bad_sound_with_a_kill_in_the_second_window(
         # With so low a limit, files and tensors travel as blobs.
         async with AsyncClient(redis_url, limits=WireLimits(max_entry_bytes=100_000)) as client:
             await client.submit(long, id="long")
-            await gate.allow()  # detects the language
-            sent = []
-            while END not in sent[:-3]:
+            records = later_steps = 0
+            while later_steps < 4:
                 await gate.allow()
                 await eventually(has_grown, seconds=120)
-                sent = await tokens_sent()
+                records += 1
+                later_steps += END in await tokens_sent()
             killed.kill()
-            assert sent.count(END) == 1
+            assert (await tokens_sent()).count(END) == 1
             await queue.lapse_all()
 
             await client.submit(long, id="undisturbed")

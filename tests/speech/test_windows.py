@@ -7,6 +7,7 @@ import pytest
 from tailrace import Request, RequestError, Sampling, Transcription
 from tailrace_engine import Engine, EngineConfig
 from tailrace_engine.models.whisper import SoundEncoder
+from tailrace_engine.speech import fallback, plan
 from tests.speech.clips import END, RATE, noise
 from tests.support.engines import Rig, Stream, content
 
@@ -21,6 +22,16 @@ def hear(audio, output=None, transcription=None, **sampling):
 
 def said(result):
     return content(result), result.transcript
+
+
+@pytest.fixture(scope="module", autouse=True)
+def windows_are_kept():
+    """This model never ends a window, so each would be split and decoded again as often as is allowed."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fallback, "SHORTEST_SPLIT_SECONDS", 30)
+        patch.setattr(fallback, "SHORTEST_LOOP_SPLIT_SECONDS", 30)
+        patch.setattr(plan, "FALLBACK_TEMPERATURES", ())
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -86,8 +97,9 @@ def test_a_step_encodes_only_what_its_budget_allows(random_whisper, encoded):
     engine = Engine(EngineConfig(model=random_whisper, device="cpu", max_step_tokens=3000))
     for seed in range(5):
         engine.add(str(seed), hear(noise(1, seed), transcription=FRENCH))
-    assert [len(engine.step()) for _ in range(3)] == [2, 4, 5]
-    assert len(encoded) == 5
+    for count in 2, 4, 5:
+        engine.step()
+        assert len(encoded) == count
 
 
 def test_other_sound_gets_no_cache_hit(rig):
@@ -155,7 +167,9 @@ def test_resuming_again_and_again_gives_each_token_once(rig, expected, steps):
     assert [said(stream.merged()) for stream in streams] == expected
 
 
-@pytest.mark.parametrize(("steps", "tokens", "segments"), [(0, 0, 0), (1 + ROOM + 5, ROOM + 5, 1)])
+@pytest.mark.parametrize(
+    ("steps", "tokens", "segments"), [(0, 0, 0), (1 + ROOM, ROOM, 0), (2 + ROOM + 5, ROOM + 5, 1)]
+)
 def test_a_cancel_keeps_what_was_transcribed(random_whisper, steps, tokens, segments):
     engine = Engine(EngineConfig(model=random_whisper, device="cpu"))
     engine.add("r", hear(LONG, "final"))

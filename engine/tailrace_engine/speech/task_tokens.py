@@ -34,6 +34,7 @@ class TaskTokens:
             self._transcribe, self._translate = vocabulary["<|transcribe|>"], vocabulary["<|translate|>"]
         except KeyError as error:
             raise TailraceError(f"the tokenizer of {checkpoint.name!r} lacks Whisper's {error}") from None
+        self.no_speech: int | None = vocabulary.get("<|nospeech|>", vocabulary.get("<|nocaptions|>"))
         size = model.get("vocab_size", len(vocabulary))
         tokenizer.special_token_ids |= frozenset(range(self._end, size))  # timestamps are not text either
         self.languages: dict[int, str] = {}  # none for an English-only model
