@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.checkpoints import REAL_MODEL, reference_cache
 from tests.support.engines import Rig
 
 
@@ -19,12 +20,13 @@ def reference(tiny_model):
 
 
 @pytest.fixture(scope="session")
-def real_reference(real_model):
-    return load_reference(real_model)
+def real_reference():
+    return load_reference(REAL_MODEL)
 
 
-def load_reference(folder):
+def load_reference(name):
     import torch
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, cache_dir=reference_cache())
+    return model.requires_grad_(False)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tailrace.messages import Request, Sampling
+from tests.support.checkpoints import REAL_MODEL, reference_cache
 from tests.support.engines import ask, content
 
 QUESTIONS = [
@@ -45,10 +46,10 @@ OPENINGS = [
 
 
 @pytest.fixture(scope="module")
-def tokenizer(real_model):
+def tokenizer():
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(real_model)
+    return AutoTokenizer.from_pretrained(REAL_MODEL, cache_dir=reference_cache())
 
 
 def test_greedy_tokens_agree_on_32_prompts_sent_together_and_under_preemption(

@@ -15,9 +15,10 @@ from tailrace_engine.models import load_model
 from tailrace_engine.models.conditions import Conditions
 from tailrace_engine.models.decoder import Decoder
 from tailrace_engine.models.transformers_decoder import TransformersDecoder
+from tailrace_engine.text.tokenizer import Tokenizer
 from tailrace_kernels import load_kernels
 from tests.engine.test_model import Run, edit_config, edit_weights, load, random_prompts
-from tests.support.checkpoints import VOCABULARY, save_random_decoder
+from tests.support.checkpoints import VOCABULARY, reference_cache, save_random_decoder
 from tests.support.engines import Rig, ask
 from tests.support.fp8_checkpoints import save_fp8
 
@@ -86,9 +87,8 @@ def saved(tmp_path_factory):
 
 
 def eager(folder, auto=AutoModelForCausalLM):
-    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").requires_grad_(
-        False
-    )
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "cache_dir": reference_cache()}
+    return auto.from_pretrained(folder, **options).requires_grad_(False)
 
 
 def outputs(reference, prompts):
@@ -157,13 +157,15 @@ def test_a_checkpoint_with_no_language_head_gives_final_states(tmp_path, family,
 def real(name):
     folder = resolve(name).folder
     texts = ["The water that leaves a mill wheel runs down a channel called the tailrace. " * 2, "def f(a):"]
-    prompts = [torch.tensor(ids).int() for ids in AutoTokenizer.from_pretrained(folder)(texts).input_ids]
-    return folder, prompts
+    tokenizer = Tokenizer(resolve(name))
+    token_ids = [tokenizer.encode(text, "prompt", add_special_tokens=True) for text in texts]
+    assert token_ids == AutoTokenizer.from_pretrained(name, cache_dir=reference_cache())(texts).input_ids
+    return folder, eager(name), [torch.tensor(ids).int() for ids in token_ids]
 
 
 def test_real_pythia_is_as_near_to_float64_as_transformers_own_float32_is():
-    folder, prompts = real("EleutherAI/pythia-70m")
-    model, reference = load(folder), eager(folder)
+    folder, reference, prompts = real("EleutherAI/pythia-70m")
+    model = load(folder)
     assert type(model) is TransformersDecoder
     ours = Run(model, prompts).in_random_steps(random.Random(1)).log_softmax(dim=1)
     theirs = outputs(reference, prompts).log_softmax(dim=1)
@@ -173,9 +175,9 @@ def test_real_pythia_is_as_near_to_float64_as_transformers_own_float32_is():
 
 
 def test_real_gpt2_matches_transformers_and_keeps_its_bits_in_any_steps():
-    folder, prompts = real("openai-community/gpt2")
+    folder, reference, prompts = real("openai-community/gpt2")
     model = load(folder)
-    logits, expected = Run(model, prompts).prefill(), outputs(eager(folder), prompts)
+    logits, expected = Run(model, prompts).prefill(), outputs(reference, prompts)
     # Its logits share an offset of up to -250, whose rounding changes no probability.
     torch.testing.assert_close(logits.log_softmax(dim=1), expected.log_softmax(dim=1), atol=1e-3, rtol=0)
     assert torch.equal(Run(model, prompts, seed=1).in_random_steps(random.Random(1)), logits)

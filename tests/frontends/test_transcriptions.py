@@ -37,8 +37,12 @@ def test_the_plain_formats_have_the_queues_text(client, direct):
 
 def test_the_timed_formats_have_the_queues_segments_over_several_windows(client, direct):
     sound = as_file(np.concatenate([noise(1), np.zeros(38 * RATE), noise(1)]), format="FLAC")
-    expected = direct("speech", audio=sound, transcription={"timestamps": True}, sampling={"logprobs": 0})
-    segments, call = expected.transcript.segments, CALL | {"file": sound}
+    sampling = {"logprobs": 0, "temperature": 1, "seed": 3}  # At this temperature no window is retried.
+    expected = direct("speech", audio=sound, transcription={"timestamps": True}, sampling=sampling)
+    segments, call = (
+        expected.transcript.segments,
+        CALL | {"file": sound, "temperature": 1, "extra_body": {"seed": 3}},
+    )
     verbose = client.audio.transcriptions.create(
         **call, response_format="verbose_json", timestamp_granularities=["segment"]
     )

@@ -8,6 +8,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from tailrace_engine import Engine, EngineConfig
 from tailrace_engine.checkpoint import resolve
 from tests.images.conftest import opened, processed
+from tests.support.checkpoints import reference_cache
 from tests.support.engines import Rig
 from tests.support.images import REAL_VISION_MODEL, greedy, look, noise
 
@@ -64,7 +65,11 @@ def test_the_real_model_agrees():
     engine = Engine(EngineConfig(model=folder, device="cpu", kv_cache_tokens=512))
     (result,) = engine.generate([look(*parts, mm_processor_kwargs=options, sampling=greedy(10))])
     del engine
-    inputs = processed(AutoProcessor.from_pretrained(folder), parts, **options)
+    cache = reference_cache()
+    inputs = processed(AutoProcessor.from_pretrained(REAL_VISION_MODEL, cache_dir=cache), parts, **options)
     assert inputs["pixel_values"].shape[1] == 3
-    assert_agrees(result, AutoModelForImageTextToText.from_pretrained(folder, dtype="float32"), inputs, 1e-3)
+    reference = AutoModelForImageTextToText.from_pretrained(
+        REAL_VISION_MODEL, dtype="float32", cache_dir=cache
+    )
+    assert_agrees(result, reference, inputs, 1e-3)
     assert "circle" in result.text.lower()
