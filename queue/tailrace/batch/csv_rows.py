@@ -45,13 +45,14 @@ def csv_rows(
     for name in used:
         if names.count(name) > 1:
             raise TailraceError(f"the header has the column '{excerpt(name)}' twice: rename one")
-    if any(line.text.strip(_DELIMITERS + " ") for line in top[: header.first_line - 1]):
+    if any(line.text.strip(_DELIMITERS + " ") for line in top if line.number < header.first_line):
         note(f"the header is on line {header.first_line}; what is above it is left out")
     unused = [cell for cell in header.cells if _name(cell) not in ("", *used)]
     if unused:
         note(f"columns that are not used: {excerpt(', '.join(unused), 200)}")
 
-    for line, cells in table_records(chain(top[header.last_line :], lines), delimiter, quoting):
+    below = chain((line for line in top if line.number > header.last_line), lines)
+    for line, cells in table_records(below, delimiter, quoting):
         if not any(cells) or (len(names) > 1 and list(map(_name, cells)) == names):
             continue
         values = dict(zip(names, cells, strict=False))
@@ -94,8 +95,8 @@ def _header_at(lines: list[Line], wanted: str) -> _Header | None:
 
 
 def _find_header(top: list[Line], wanted: str, given_line: int | None) -> _Header:
-    for start in range(len(top)) if given_line is None else range(len(top))[given_line - 1 : given_line]:
-        if header := _header_at(top[start:], wanted):
+    for start, line in enumerate(top):
+        if given_line in (None, line.number) and (header := _header_at(top[start:], wanted)):
             if given_line is None and (row := _row_above(top[:start], header)):
                 raise TailraceError(
                     f"line {header.first_line} has the cell '{excerpt(wanted)}', but the table seems to "
@@ -105,7 +106,7 @@ def _find_header(top: list[Line], wanted: str, given_line: int | None) -> _Heade
             if header.last_line > header.first_line:  # Raises if its quote is never closed.
                 next(table_records(top[start:], header.delimiter, "csv"))
             return header
-    first = next((line.text for line in top[(given_line or 1) - 1 :] if line.text.strip()), "")
+    first = next((line.text for line in top if line.number >= (given_line or 1) and line.text.strip()), "")
     raise TailraceError(
         f"no header has a column '{excerpt(wanted)}', and the table begins with '{excerpt(first)}': name the "
         "column with --column, or give --format text for one prompt a line"
@@ -125,7 +126,8 @@ def _row_above(above: list[Line], header: _Header) -> Line | None:
         if len(rows_of_two := [line for line in above if _is_row(line, delimiter, 2)]) > 1:
             return rows_of_two[0]
     adjacent = list(takewhile(lambda line: line.text.strip(_DELIMITERS + " "), reversed(above)))
-    return adjacent[-1] if len(adjacent) > 1 else None
+    # A column's name is one word, and a title is several.
+    return adjacent[-1] if len(adjacent) > 1 and len(adjacent[-1].text.split()) == 1 else None
 
 
 def _is_row(line: Line, delimiter: str, width: int) -> bool:

@@ -13,7 +13,7 @@ from typing import BinaryIO
 from tailrace.batch.csv_rows import csv_rows, is_header
 from tailrace.batch.json_items import json_items
 from tailrace.batch.jsonl_rows import jsonl_rows
-from tailrace.batch.lines import Line, read_lines
+from tailrace.batch.lines import Line, is_blank, read_lines
 from tailrace.batch.rows import FileFormat, InputOptions, Row, prompt_row
 from tailrace.errors import TailraceError
 
@@ -52,7 +52,7 @@ def read_rows(
 
 
 def _rows(file: BinaryIO, name: Path, options: InputOptions, note: Callable[[str], None]) -> Iterable[Row]:
-    first = next(dropwhile(_is_blank, read_lines(file, options.encoding)), None)
+    first = next(dropwhile(is_blank, read_lines(file, options.encoding)), None)
     if first is None:
         return ()
     file_format = options.format or _format_of(name, first, options)
@@ -73,7 +73,7 @@ def _rows(file: BinaryIO, name: Path, options: InputOptions, note: Callable[[str
     return (
         prompt_row(line.number, None, line.text.strip(), options)
         for line in _all_readable(lines)
-        if not _is_blank(line)
+        if not is_blank(line)
     )
 
 
@@ -83,7 +83,7 @@ def _has_an_object_a_line(first: Line, file: BinaryIO, options: InputOptions) ->
         return False
     if not first.text.lstrip().startswith(("[", "{")) or _is_an_object(first):
         return True
-    lines = (line for line in read_lines(file, options.encoding) if not _is_blank(line))
+    lines = (line for line in read_lines(file, options.encoding) if not is_blank(line))
     second = next(islice(lines, 1, None), None)
     if first.text.lstrip().startswith("["):
         return second is not None and _is_an_object(second)
@@ -108,10 +108,6 @@ def _format_of(name: Path, first: Line, options: InputOptions) -> FileFormat:
     if found := named or seen:
         return found
     raise TailraceError("its name does not say what it holds: give --format jsonl, csv or text")
-
-
-def _is_blank(line: Line) -> bool:
-    return not line.fault and not line.text.strip()
 
 
 def _all_readable(lines: Iterable[Line]) -> Iterator[Line]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO, TextIO
 
-from tailrace.batch.lines import LONGEST_LINE, Line, checked_line, open_text
+from tailrace.batch.lines import CODE_FENCE, LONGEST_LINE, Line, checked_line, open_text
 from tailrace.errors import TailraceError
 
 _MARK = re.compile(r'\\.|[][{}",\n]')
@@ -23,7 +23,7 @@ def json_items(file: BinaryIO, encoding: str | None) -> Iterator[Line]:
                 if ends_item:
                     item = checked_line(place, "".join(pieces), text_file.encoding)
                     pieces, size = [], 0
-                    if item.text.strip():
+                    if item.text.strip() and not CODE_FENCE.fullmatch(item.text):
                         yield item
                         place += 1
         except _Unclosed as error:

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, dropwhile
 from typing import BinaryIO, NamedTuple, TextIO
 
 from tailrace.errors import RequestError, TailraceError
@@ -12,6 +13,7 @@ from tailrace.safe_text import excerpt
 from tailrace.wire.envelope import DEFAULT_LIMITS
 
 LONGEST_LINE = DEFAULT_LIMITS.max_entry_bytes
+CODE_FENCE = re.compile(r"\s*```\w*\s*")
 
 # UTF-32's little-endian mark begins with UTF-16's.
 _MARKS = {
@@ -64,6 +66,27 @@ def open_text(file: BinaryIO, encoding: str | None) -> Iterator[TextIO]:
 
 
 def read_lines(file: BinaryIO, encoding: str | None) -> Iterator[Line]:
+    """A Markdown code fence around the whole file, as when it was copied from a chat, is left out."""
+    lines = dropwhile(is_blank, _all_lines(file, encoding))
+    if (first := next(lines, None)) and not CODE_FENCE.fullmatch(first.text):
+        yield from chain([first], lines)
+        return
+    held: list[Line] = []
+    for line in lines:
+        if not is_blank(line):
+            yield from held
+            held = []
+        if held or CODE_FENCE.fullmatch(line.text):
+            held.append(line)
+        else:
+            yield line
+
+
+def is_blank(line: Line) -> bool:
+    return not line.fault and not line.text.strip()
+
+
+def _all_lines(file: BinaryIO, encoding: str | None) -> Iterator[Line]:
     with open_text(file, encoding) as text_file:
         number = 1
         try:

@@ -39,6 +39,7 @@ SAVED_AS = {
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n \t\n")).encode(),
     "no last newline": lambda text: text.rstrip("\n").encode(),
     "trailing spaces": lambda text: text.replace("\n", "  \n").encode(),
+    "code fence": lambda text: f"```text\n{text}\n```\n\n".encode(),
     "joined files": lambda text: text.replace("\n", "\n\ufeff").encode(),
 }
 
@@ -104,6 +105,10 @@ def test_a_tsv_that_can_be_read_in_only_one_way_needs_no_option():
     assert prompts_of(table, "in.tsv") == {"a": 'Two\r\n"lines"', "b": '"Hello," she said', "c": '6 ft 2"'}
 
 
+def test_title_rows_above_one_column_are_left_out():
+    assert prompts_of("Our prompts\nMade in May\nprompt\nWhy?\n", "in.csv") == {"row-1": "Why?"}
+
+
 def test_a_header_below_what_looks_like_a_row_can_be_named():
     assert prompts_of("Made by,Ann\nprompt,notes\nWhy?,x\n", "in.csv", header_line=2) == {"row-1": "Why?"}
 
@@ -127,7 +132,9 @@ ITEMS = [
     ],
     ids=["one line", "shifted", "indented", "an item a line", "tight brackets", "indented objects"],
 )
-@pytest.mark.parametrize(("name", "saved_as"), [("in.json", "BOM"), ("in.jsonl", "UTF-16"), ("-", "clean")])
+@pytest.mark.parametrize(
+    ("name", "saved_as"), [("in.json", "BOM"), ("in.jsonl", "UTF-16"), ("-", "code fence")]
+)
 def test_every_item_of_a_json_array_is_a_row(text, name, saved_as):
     assert [{"id": row.custom_id} | row.body for row in rows_of(SAVED_AS[saved_as](text), name)] == ITEMS
 
