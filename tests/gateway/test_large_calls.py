@@ -147,8 +147,8 @@ def test_a_long_response_arrives_whole(client):
         ({"prompt": ["a"] * 1024, "n": 9}, "8192 in one call"),
         ({"prompt": ["a"] * 4, "n": 128, "max_tokens": 1000, "logprobs": TOP}, "limit for a call"),
         ({"prompt": [[5] * 50] * 1000, "prompt_logprobs": 200}, "limit for a call"),
-        ({"prompt": "a", "best_of": 128, "max_tokens": 1000, "logprobs": TOP}, "500000"),
-        ({"prompt": [5] * 30_000, "echo": True, "logprobs": TOP}, "500000"),
+        ({"prompt": "a", "best_of": 128, "max_tokens": 1000, "logprobs": TOP}, "300000"),
+        ({"prompt": [5] * 30_000, "echo": True, "logprobs": TOP}, "300000"),
     ],
 )
 def test_limits_count_the_whole_call(site, http, fields, words):

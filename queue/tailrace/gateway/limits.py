@@ -5,8 +5,8 @@ from tailrace.openai_format import Call
 from tailrace.openai_format.failures import FieldError
 
 MAX_SEQUENCES = 8192
-# Decoding a result entry is one call that holds the GIL, for about 0.1 s a million values.
-MAX_LOGPROB_VALUES_IN_ONE_ENTRY = 500_000
+# A result entry is decoded in one call that holds the GIL, and a prompt's logprobs are written all at once.
+MAX_LOGPROB_VALUES_IN_ONE_ENTRY = 300_000
 
 
 def limit_call(call: Call, max_logprob_values: int) -> None:

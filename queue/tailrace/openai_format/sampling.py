@@ -9,6 +9,8 @@ from tailrace.messages import Sampling, StructuredOutputs
 from tailrace.openai_format.failures import FieldError
 from tailrace.openai_format.fields import Count, CountOrAll, Fields, Positive
 
+_LARGEST_VOCABULARY = 300_000
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 # A worker checks these ranges too. Checked here, they are refused without a wait in the backlog.
@@ -29,7 +31,7 @@ _SAME_NAME: dict[str, Any] = {
     "presence_penalty": _Penalty,
     "frequency_penalty": _Penalty,
     "repetition_penalty": Annotated[float, Meta(ge=0.001, le=1000)],
-    "logit_bias": dict[Count, Annotated[float, Meta(ge=-100, le=100)]],
+    "logit_bias": Annotated[dict[Count, _Bias], Meta(max_length=_LARGEST_VOCABULARY)],
     "allowed_token_ids": list[Count],
     "bad_words": list[str],
     "prompt_logprobs": CountOrAll,
