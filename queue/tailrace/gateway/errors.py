@@ -15,9 +15,8 @@ def failure_response(error: Exception, call_id: str) -> Response:
     log_failure(error, call_id)
     status, body = error_response(error)
     # Of a call with several prompts, this is the one request that `tailrace inspect` can explain.
-    request_id = error.request_id if isinstance(error, RequestFailedError) else call_id
-    body["error"]["request_id"] = request_id
-    headers = _HEADERS.get(status, {}) | {"x-request-id": request_id}
+    body["error"]["request_id"] = error.request_id if isinstance(error, RequestFailedError) else call_id
+    headers = _HEADERS.get(status, {}) | {"x-request-id": call_id}
     if not can_retry(error):
         # OpenAI's clients otherwise send every 409 and 5xx twice more.
         headers["x-should-retry"] = "false"
