@@ -52,6 +52,9 @@ def _pieces(text_file: TextIO) -> Iterator[tuple[str, bool]]:
                 yield block[start : match.start()], True
                 start = match.end()
             elif mark in ("{", "["):
+                if not depth:
+                    yield block[start : match.start()], True
+                    start = match.start()
                 depth += 1
             elif mark in ("}", "]") and depth and not (depth := depth - 1):
                 yield block[start : match.end()], True
