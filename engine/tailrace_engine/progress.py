@@ -14,7 +14,8 @@ from tailrace_engine.core_messages import BeamMove, TokenLogprobs
 
 PROGRESS_VERSION = 1
 # How a chat becomes tokens and a schema becomes a grammar. A request keeps the rules that it began under.
-# Under rules 0, both were passed on verbatim.
+# Under rules 0, both were passed on verbatim. Raise PROGRESS_VERSION with this, so that older workers leave
+# such a request alone.
 INPUT_RULES = 1
 
 T = TypeVar("T")

@@ -126,6 +126,7 @@ def test_beams_keep_to_a_grammar_that_has_fewer_sentences_than_beams(rig):
         {"regex": r"[^\s\S]"},
         {"grammar": "start: missing"},
         {"json": {"type": "nonsense"}},
+        {"json": {"not": {}}},
         {"json": {"type": "integer", "minimum": 2, "maximum": 1}},
         {"json": {"$ref": "#/nowhere"}},
         {"grammar": "root ::= ("},

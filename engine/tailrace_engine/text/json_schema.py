@@ -85,7 +85,7 @@ def _translate_keywords(node: Schema, root: Schema) -> None:
     if node.get("uniqueItems") is False:
         del node["uniqueItems"]
     if node.get("not") in ({}, True):  # This is how zod writes a value that is absent.
-        node.clear()
+        del node["not"]
         node["enum"] = []
     if "discriminator" in node and "oneOf" in node and "anyOf" not in node:
         node["anyOf"] = node.pop("oneOf")
