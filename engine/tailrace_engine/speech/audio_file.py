@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from itertools import chain, groupby
+from typing import cast
 
 import av
 import numpy as np
@@ -82,7 +83,8 @@ def _check_wav_size(data: bytes, start: int) -> None:
 def _frames(container: InputContainer, stream: AudioStream, data: bytes) -> Iterator[AudioFrame]:
     decoder, bad_packets = stream.codec_context, 0
     if data.startswith(b"RIFX") and decoder.name.endswith("le"):  # FFmpeg takes it for little-endian.
-        decoder = av.AudioCodecContext.create(decoder.name.removesuffix("le") + "be", "r")
+        name = decoder.name.removesuffix("le") + "be"
+        decoder = cast(av.AudioCodecContext, av.CodecContext.create(name, "r"))
         decoder.sample_rate, decoder.layout = stream.sample_rate, stream.layout
     for packet in container.demux(stream):
         try:
