@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from starlette.requests import Request as HttpRequest
+from transformers import AutoTokenizer
 
 from tailrace import AsyncClient, Request, RequestError, TailraceError
 from tailrace.gateway.access import Access
@@ -160,6 +161,19 @@ def test_an_error_names_the_one_prompt_of_several_that_failed(site, http, stream
     body = {"model": "stand-in", "prompt": [[5], [10**6]], "max_tokens": 1, "stream": stream}
     last = http.post(COMPLETIONS, json=body).text.strip().rpartition("data: ")[2]
     assert site.outcome("stand-in", json.loads(last)["error"]["request_id"]) == "invalid_request"
+
+
+def test_a_call_that_rules_out_every_token_is_a_400_and_leaves_no_body_in_redis(site, http, tiny_model):
+    only_a = AutoTokenizer.from_pretrained(tiny_model).encode("a", add_special_tokens=False)
+    padded = {"allowed_token_ids": only_a, "bad_words": ["a"], "chat_template_kwargs": {"x": "x" * 150_000}}
+
+    def held():
+        return sum(site.call("MEMORY", "USAGE", key) or 0 for key in site.call("KEYS", "*{*tiny}*"))
+
+    before = held()
+    for _ in range(4):
+        assert error_of(http.post(CHAT, json=GOOD | padded | {"model": "tiny"})) == (400, "invalid_request")
+    assert 0 < held() - before < 150_000
 
 
 @pytest.mark.parametrize(("code", "status", "tries"), [("failed", 500, 1), ("model_changed", 503, 2)])
