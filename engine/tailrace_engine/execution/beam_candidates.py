@@ -35,7 +35,7 @@ class BeamCandidates:
         self._allowed = TopLogprobs(*map(download, allowed))
         self._raw = TopLogprobs(*map(download, kernels.top_logprobs(raw, best, self._k)))
         if params.logprobs is not None:
-            parts = (each.split(_ROWS_RANKED_AT_ONCE) for each in (raw, allowed.token_ids[:, 1:]))
+            parts = (torch.split(each, _ROWS_RANKED_AT_ONCE) for each in (raw, allowed.token_ids[:, 1:]))
             self._ranks = download(torch.cat(list(map(_ranks_of, *parts))))
 
     def read(self) -> list[list[TokenLogprobs]]:
