@@ -1,11 +1,10 @@
-"""Whisper and SmolVLM, from the bytes of a file, against transformers."""
+"""Whisper and SmolVLM, from samples and from the bytes of a file, against transformers."""
 
 import io
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import soundfile
 import soxr
 import torch
 import transformers
@@ -43,10 +42,13 @@ def whisper(bench: Bench) -> Figures:
     for number, (seconds, rate) in enumerate([(29, _RATE), (3, 44_100)]):
         loudness = np.repeat(generator.uniform(0.02, 0.6, 10 * seconds) ** 3, rate // 10)
         noise = loudness * generator.uniform(-1, 1, len(loudness))
-        soundfile.write(file := io.BytesIO(), noise, rate, format="FLAC")
         options = Transcription(language="en", timestamps=bool(number))
         requests.append(
-            Request(audio=file.getvalue(), transcription=options, sampling=_sampling(bench, number))
+            Request(
+                audio=(noise.astype(np.float32), rate),
+                transcription=options,
+                sampling=_sampling(bench, number),
+            )
         )
     results = generate(start_engine(bench, folder), requests)
 
@@ -55,7 +57,7 @@ def whisper(bench: Bench) -> Figures:
     extract = transformers.WhisperFeatureExtractor()  # type: ignore[no-untyped-call]
 
     def logits(request: Request, tokens: list[int]) -> Tensor:
-        samples, rate = soundfile.read(io.BytesIO(request.audio), dtype="float32")
+        samples, rate = request.audio
         samples = samples if rate == _RATE else soxr.resample(samples, rate, _RATE)
         features = extract(samples, sampling_rate=_RATE, return_tensors="pt").input_features
         timed = request.transcription and request.transcription.timestamps

@@ -23,6 +23,9 @@ BUNDLE_LIMIT, TRAVEL_LIMIT = 55 * 2**20, 64 * 2**20  # the second is for the che
 _CHECK_NEEDS = ("peft", "psutil")  # besides what a worker needs
 _GLIBC_MINORS = range(31, 4, -1)  # wheels that run on glibc 2.31
 
+# The check gives a worker no audio file and no SentencePiece model, and these would not fit the bundle.
+_FILE_READERS = "av", "protobuf", "sentencepiece"
+
 # The server runs under its own loader and C library, so the host's may be older or newer.
 _REDIS_SCRIPT = """#!/bin/sh
 lib=$(dirname "$0")/../lib
@@ -49,7 +52,8 @@ def pack(folder: Path, python: str, host_has: Collection[str]) -> int:
 
 def _project_needs() -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    return [*project["dependencies"], *project["optional-dependencies"]["worker"], *_CHECK_NEEDS]
+    needs = [*project["dependencies"], *project["optional-dependencies"]["worker"], *_CHECK_NEEDS]
+    return [need for need in needs if Requirement(need).name not in _FILE_READERS]
 
 
 def download_wheels(folder: Path, needs: list[str], python: str, host_has: Collection[str]) -> list[str]:
