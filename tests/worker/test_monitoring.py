@@ -199,7 +199,9 @@ async def test_a_worker_is_healthy_but_not_ready_while_it_loads_and_while_redis_
                 (503, "loading"),
             ]
             assert scrape(worker.url)["ready"] == 0
-            await asyncio.to_thread((model / "slow.json").write_bytes, b"")
+            with await asyncio.to_thread((model / "slow.json").open, "wb"):
+                (model / "slow.json").unlink()  # The worker opens the file more than once.
+                (model / "slow.json").touch()
             await eventually(lambda: probe(worker.url, "/readyz") == (200, "ok"), seconds=180)
 
             proxy.refusing = True
