@@ -1,6 +1,6 @@
-"""No caller can harm another: each option at its limit, and every pair of them, beside another tenant's stream.
+"""No caller can harm another: each option at its limit, and every pair, beside another tenant's stream.
 
-The worker, the gateway and Redis are real. The model is small and random, with a real model's vocabulary size.
+The worker, the gateway and Redis are real. The model is small and random, with a large vocabulary.
 """
 
 import contextlib
