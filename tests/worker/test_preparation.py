@@ -103,3 +103,9 @@ async def test_cancelled_work_keeps_its_thread_and_late_work_gives_it_up():
     assert await second
     for thread in begun:
         await asyncio.to_thread(thread.join)
+
+
+async def test_one_owners_backlog_does_not_stand_before_anothers_work():
+    lane, order = ThreadLane("test", 1, 600), []
+    await asyncio.gather(*(lane.run(lambda name=name: order.append(name), name) for name in "aaaab"))
+    assert order == list("abaaa")

@@ -63,7 +63,7 @@ class Opener:
             opening = partial(self._open, claim, loaded, request, adapter)
             lane = self._lane_for(claim, loaded, request)
             try:
-                return await lane.run(opening) if lane else opening()
+                return await lane.run(opening, (claim.tenant, loaded.priority)) if lane else opening()
             except TimeoutError:
                 limit = f"--step-timeout ({self._timeout_seconds:g} s)"
                 raise RequestError("failed", f"preparing the request took longer than {limit}") from None

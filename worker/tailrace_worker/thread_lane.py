@@ -2,9 +2,10 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 
@@ -18,16 +19,21 @@ class ThreadLane:
 
     def __init__(self, name: str, threads: int, timeout_seconds: float) -> None:
         self._name, self._timeout_seconds = name, timeout_seconds
-        self._places = asyncio.Semaphore(threads)
+        self._threads, self._places = threads, asyncio.Semaphore(threads)
+        self._shares: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
         self._running: set[asyncio.Task[object]] = set()
 
-    async def run(self, work: Callable[[], T]) -> T:
-        """Raises `TimeoutError` if `work` takes too long. The wait for a place does not count."""
-        await self._places.acquire()
-        running = asyncio.create_task(self._in_thread(work))
-        self._running.add(running)
-        running.add_done_callback(self._leave)
-        return await asyncio.shield(running)
+    async def run(self, work: Callable[[], T], owner: Hashable = None) -> T:
+        """Raises `TimeoutError` if `work` takes too long. The wait for a place does not count.
+
+        An owner queues for no more places than there are, so its backlog never stands before another's work.
+        """
+        async with self._shares.setdefault(owner, asyncio.Semaphore(self._threads)):
+            await self._places.acquire()
+            running = asyncio.create_task(self._in_thread(work))
+            self._running.add(running)
+            running.add_done_callback(self._leave)
+            return await asyncio.shield(running)
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         outcome: Future[T] = Future()
