@@ -14,8 +14,9 @@ from tailrace_engine.core_messages import BeamMove, TokenLogprobs
 
 PROGRESS_VERSION = 1
 # How a chat becomes tokens and a schema becomes a grammar. A request keeps the rules that it began under.
-# Under rules 0, both were passed on verbatim. Raise PROGRESS_VERSION with this, so that older workers leave
-# such a request alone.
+# Under rules 0, both were passed on verbatim. A worker leaves a request with newer rules to a newer worker.
+# PROGRESS_VERSION does not rise with this, because the workers that know only rules 0 dead-letter any
+# progress of a newer version.
 INPUT_RULES = 1
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ class Progress(msgspec.Struct, omit_defaults=True, gc=False):
     last_token_ms: int = 0
     rows: list[tuple[int, bytes]] = []  # float32: a sample's next hidden states, or an input's pooled result
     adapter: str = ""  # at the start, the digest of the adapter that it runs with
-    input_rules: int = 0  # at the start
+    input_rules: int = 0  # at the start; it stays the last field, where the claim script reads it
 
 
 class _Versioned(msgspec.Struct):

@@ -12,7 +12,7 @@ from tailrace.errors import TailraceError
 from tailrace.keys import NAME_RULE, is_valid_name
 from tailrace.safe_text import excerpt
 from tailrace.wire.envelope import WireLimits
-from tailrace_engine.progress import PROGRESS_VERSION
+from tailrace_engine.progress import INPUT_RULES, PROGRESS_VERSION
 from tailrace_worker.logs import LogLevel
 
 _LOWEST = {"dead_bytes": 0, "drain_seconds": 0, "lease_seconds": 0.1, "step_timeout": 0.1, "http_port": 0}
@@ -98,6 +98,7 @@ class WorkerOptions:
             isolated_attempts=self.isolated_attempts,
             dead_bytes=self.dead_bytes,
             progress_version=PROGRESS_VERSION,
+            input_rules=INPUT_RULES,
             accounting=self.accounting,
             usage_length=self.usage_length,
         )

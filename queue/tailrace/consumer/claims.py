@@ -27,6 +27,8 @@ class QueuePolicy:
     """For the payloads and blobs of all dead entries together."""
     progress_version: int = 1
     """The newest that the worker's engine reads."""
+    input_rules: int = 1
+    """The newest by which the worker's engine makes a prompt."""
     accounting: bool = False
     usage_length: int | None = None
     """None drops no entry."""

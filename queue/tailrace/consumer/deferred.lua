@@ -17,11 +17,17 @@ local function version_of_delta(delta)
   return is_small_integer and value or is_longer_integer and 0x80 or 0
 end
 
+-- A delta that names the rules by which its prompt was made has them as its last key.
+local function input_rules_of_delta(delta)
+  return string.byte(string.match(string.sub(delta, -13), '^\171input_rules(.)') or '\0')
+end
+
 local function has_newer_progress(id)
   for _, position in ipairs({ -1, 0 }) do
     local delta = redis.pcall('LINDEX', PROGRESS_PREFIX .. id, position)
     if type(delta) ~= 'string' then return false end
     if version_of_delta(delta) > policy.progress_version then return true end
+    if input_rules_of_delta(delta) > policy.input_rules then return true end
   end
   return false
 end

@@ -93,3 +93,14 @@ async def test_a_newer_worker_finds_what_it_can_read_behind_many_that_it_cannot(
     await leave_newer("progress", queue, one)
     assert await one.take() == []
     assert ids(await eventually(make_holder("newer", progress_version=2).take)) == ["r"]
+
+
+async def test_progress_under_newer_input_rules_is_left_for_a_newer_worker(queue, one, make_holder):
+    await queue.add("r", BODY)
+    for progress in Progress(v=1, adapter="a", input_rules=2), Progress(v=1):
+        holder = make_holder("newer", input_rules=2)
+        [claim] = await eventually(holder.take)
+        await holder.commit([Commit(claim, "hand_back", progress=encode_progress(progress))])
+        assert await one.take() == []
+    assert (await locate(queue.redis, KEYS, "r")).needs_newer_worker
+    assert await queue.dead() == []
