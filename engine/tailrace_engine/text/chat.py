@@ -58,7 +58,9 @@ class Chat:
         self._arguments, self._clock = self._read_arguments(request), stopped_clock(template, arrival_ms)
         self._control = _control_tokens(tokenizer, template, self._takes_parts)
         self._separator = new_separator()
-        messages = [read_message(each, f"messages[{n}]", images) for n, each in enumerate(request.messages)]
+        messages = [
+            read_message(each, f"messages[{n}]", images, verbatim) for n, each in enumerate(request.messages)
+        ]
         if self._tools and not _reads_tools(template):
             listing = _tools_as_text(request, messages)
             *before, last = messages[0]["content"]
@@ -81,9 +83,18 @@ class Chat:
             return self.text()
         messages = [self._escaped(self._shaped(message)) for message in self._messages]
         tools, arguments = self._control.everywhere.escape([self._tools, self._arguments], self._separator)
-        return self._apply(messages, tools, arguments)
+        inputs = [messages, tools, arguments]
+        text = self._apply(*inputs)
+        # A template that edits a string may form a name in it. Escaping every initial prevents that, but may
+        # change what else the template does, so it is used only if a trial shows that the names differ.
+        trial, names_in = self._control.escape_initials(inputs, "0"), self._control.everywhere.pattern.findall
+        if trial == inputs or names_in(self._apply(*trial)) == names_in(text):
+            return text
+        return self._apply(*self._control.escape_initials(inputs, self._separator))
 
     def encode(self, escaped_text: str) -> list[int]:
+        if self._verbatim:
+            return self._tokenizer.encode(escaped_text, "messages", add_special_tokens=False)
         return self._control.encode(escaped_text, self._separator)
 
     def token_ids(self) -> list[int]:
@@ -149,15 +160,17 @@ def _tools_as_text(request: Request, messages: list[Message]) -> str:
 
 @lru_cache(16)
 def _control_tokens(tokenizer: Tokenizer, template: str, takes_parts: bool) -> ControlTokens:
-    content = [text_part("a")] if takes_parts else "a"
-    plain_chat = ""
-    for roles in ("user", "assistant", "user"), ("system", "user"):
+    def render(*turns: tuple[str, str]) -> str:
+        messages = [
+            {"role": role, "content": [text_part(text)] if takes_parts else text} for role, text in turns
+        ]
         with suppress(Exception):  # A template may raise anything, as some do for a system message.
-            messages = [{"role": role, "content": content} for role in roles]
-            plain_chat += tokenizer.pretrained.apply_chat_template(
-                messages, chat_template=template, tokenize=False
+            return str(
+                tokenizer.pretrained.apply_chat_template(messages, chat_template=template, tokenize=False)
             )
-    return ControlTokens(tokenizer, template, plain_chat or template)
+        return ""
+
+    return ControlTokens(tokenizer, template, render)
 
 
 @cache

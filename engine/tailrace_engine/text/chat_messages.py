@@ -24,15 +24,25 @@ def has_images(request: Request) -> bool:
     return any(_is_image(part) for content in contents if isinstance(content, list) for part in content)
 
 
-def read_message(message: Message, field: str, images: ImageParts | None) -> Message:
-    """The message with a list of parts as its content."""
+def count_items(message: Message) -> int:
+    """The number of parts and calls in a message that has not been checked yet, and at least one."""
+    lists = (message.get("content"), message.get("tool_calls"))
+    return max(1, sum(len(items) for items in lists if isinstance(items, list)))
+
+
+def read_message(message: Message, field: str, images: ImageParts | None, verbatim: bool) -> Message:
+    """The message with a list of parts as its content.
+
+    With `verbatim`, the fields other than `content` and `tool_calls` are left to the template.
+    """
     if not isinstance(message.get("role"), str):
         raise RequestError("invalid_request", f"{field}.role must be a string")
     refuse_tensors({key: value for key, value in message.items() if key != "content"}, field)
-    if unread := next(filter(message.get, ("audio", "images")), None):
+    extras = {} if verbatim else message
+    if unread := next(filter(extras.get, ("audio", "images")), None):
         raise RequestError("unsupported", f"{field}.{unread} is not read: send it as a part of content")
-    content, calls, refusal = message.get("content"), message.get("tool_calls"), message.get("refusal")
-    if not calls and message.get("function_call"):  # This is OpenAI's older form of a call.
+    content, calls, refusal = message.get("content"), message.get("tool_calls"), extras.get("refusal")
+    if not calls and extras.get("function_call"):  # This is OpenAI's older form of a call.
         calls = [{"type": "function", "function": message["function_call"]}]
     may_be_empty = calls or message["role"] == "assistant"
     if isinstance(content, str) or (content is None and may_be_empty):

@@ -6,7 +6,7 @@ that are still whole after rendering are the template's own.
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tokenizers
@@ -14,11 +14,41 @@ import tokenizers
 from tailrace_engine.text.tokenizer import Tokenizer
 
 _BETWEEN_BARS = re.compile(r"<[|\uff5c].+>")  # A template may build these from a role's name.
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_EMPTY_BLOCK = re.compile(r"(<([^<>]+)>)\s*(</\2>)")
+_QUESTION, _REASONING, _ANSWER = "question0", "reasoning0", "answer0"
+RenderTurns = Callable[..., str]
+"""From pairs of a role and a text to what the template makes of them, which is empty if it refuses."""
 
 
 def new_separator() -> str:
     """Digits pass unchanged through any filter that a template may apply."""
     return str(10**18 + secrets.randbelow(10**18))
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _exchange(render: RenderTurns, answer: str) -> str:
+    return render(("user", _QUESTION), ("assistant", answer), ("user", "a"))
+
+
+def _reasoning_marks(names: Iterable[str], render: RenderTurns) -> set[str]:
+    """The marks that the template treats as the bounds of an assistant's reasoning, and not of a turn."""
+    marks = set()
+    for name in names:
+        shown = _exchange(render, _REASONING + name + _ANSWER)
+        if _ANSWER in shown and _REASONING not in shown:
+            marks |= {name, name.replace("/", "", 1)}
+    before_answer = _exchange(render, _ANSWER).partition(_QUESTION)[2].rpartition(_ANSWER)[0]
+    for opening, _, closing in _EMPTY_BLOCK.findall(before_answer):
+        marks |= {opening, closing}
+    return marks
 
 
 class TokenNames:
@@ -32,11 +62,10 @@ class TokenNames:
 
     def escape(self, value: Any, separator: str) -> Any:
         """A copy of `value` in whose strings and keys no name is whole."""
-        if isinstance(value, dict):
-            return {self.escape(key, separator): self.escape(item, separator) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.escape(item, separator) for item in value]
-        if not isinstance(value, str) or not (text := value.strip()):
+        return _map_strings(value, lambda text: self._escape(text, separator))
+
+    def _escape(self, value: str, separator: str) -> str:
+        if not (text := value.strip()):
             return value
         escaped, count = text, 1
         while count:  # Names may overlap.
@@ -56,8 +85,7 @@ class TokenNames:
 class ControlTokens:
     """The special tokens, and the other added tokens that are markup to one chat template."""
 
-    def __init__(self, tokenizer: Tokenizer, template: str, plain_chat: str) -> None:
-        """`plain_chat` is what the template makes of a few turns of ordinary text."""
+    def __init__(self, tokenizer: Tokenizer, template: str, render: RenderTurns) -> None:
         self._tokenizer, pretrained = tokenizer, tokenizer.pretrained
         backend = pretrained.backend_tokenizer
         added = backend.get_added_tokens_decoder()
@@ -74,11 +102,19 @@ class ControlTokens:
             )
         }
         self.everywhere = TokenNames(token.content for token in control.values())
+        plain_chat = _exchange(render, _ANSWER) + render(("system", "a"), ("user", "a")) or template
         # The model writes marks such as <think> itself, and a system prompt may tell it to.
+        reasoning = _reasoning_marks((name for name in self.everywhere.names if name in template), render)
         self.of_turns = TokenNames(
             token.content
             for token in control.values()
-            if token.special or token.content in plain_chat or _BETWEEN_BARS.fullmatch(token.content)
+            if _BETWEEN_BARS.fullmatch(token.content)
+            or ((token.special or token.content in plain_chat) and token.content not in reasoning)
+        )
+        initials = "".join({name[0] for name in self.everywhere.names if re.match(r"[^\w\s]", name)})
+        kept = TokenNames([*_TAG.findall(template), *(self.everywhere.names - self.of_turns.names)])
+        self._initial = re.compile(
+            f"(?=[{re.escape(initials)}])(?!{kept.pattern.pattern})." if initials else "(?!)"
         )
         self._ids = frozenset(control) - {pretrained.unk_token_id}
 
@@ -98,6 +134,13 @@ class ControlTokens:
         self._real_ids = {token_id: self._spelled(control[token_id].content) for token_id in self._ids}
         for token_id, token in (added | renamed).items():
             self._real_ids[twin.token_to_id(token.content)] = [token_id]
+
+    def escape_initials(self, escaped: Any, separator: str) -> Any:
+        """A copy of an escaped value in which no character can start a name, whatever a template cuts out.
+
+        The tags that the template may look for stay whole.
+        """
+        return _map_strings(escaped, lambda text: self._initial.sub(rf"\g<0>{separator}", text))
 
     def encode(self, rendered: str, separator: str) -> list[int]:
         """A chat in which only the template wrote control tokens gets the tokenizer's own IDs."""

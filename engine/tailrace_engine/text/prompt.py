@@ -7,6 +7,7 @@ from tailrace.errors import RequestError
 from tailrace.messages import Request
 from tailrace_engine.core_messages import CoreInfo, Insert
 from tailrace_engine.text.chat import Chat
+from tailrace_engine.text.chat_messages import count_items
 from tailrace_engine.text.prompt_embeds import as_inserts, read_embeddings
 from tailrace_engine.text.tokenizer import Tokenizer, check_unicode
 
@@ -46,7 +47,9 @@ def read_prompt(
         check_text_length(request.prompt, "prompt", tokenizer, info)
         token_ids = tokenizer.encode(request.prompt, "prompt", add_special_tokens=True)
     else:
-        check_length(len(request.messages or ()), info, "at least ")
+        # Each part and call counts as a token before any rendering. A verbatim chat may have lost its calls.
+        messages = request.messages or ()
+        check_length(len(messages) if verbatim else sum(map(count_items, messages)), info, "at least ")
         if images:
             token_ids, tiles = images.read_chat(request, info, arrival_ms, verbatim)
         else:
