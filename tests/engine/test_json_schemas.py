@@ -3,6 +3,7 @@
 import decimal
 import enum
 import json
+import math
 import pathlib
 import uuid
 from typing import Annotated, Literal
@@ -73,12 +74,39 @@ A, AB, ABC = (dict.fromkeys(names, "") for names in ("a", "ab", "abc"))
         ({"type": "string", "pattern": r"^(.)\1$"}, "aa", 1),
         ({"anyOf": [{"not": {}}, TEXT]}, "a", 1),
         ({"items": TEXT, "uniqueItems": True}, ["a"], [1]),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**64 - 1}, -(2**62), 2**64),
+        ({"type": "integer", "exclusiveMinimum": 0, "exclusiveMaximum": 2**63}, 2**62, 0),
+        ({"type": "integer", "minimum": 2**64}, 2**65, ""),
+        ({"type": "number", "minimum": -1.797e308, "maximum": 1.797e308}, 6.02e23, ""),
+        ({"type": "number", "minimum": 5e-324, "maximum": math.inf}, 0.5, 0),
+        ({"type": "integer", "multipleOf": 2**40}, 2**41, ""),
+        ({"type": "string", "minLength": 2.0, "maxLength": 2**63 - 1}, "ab", "a"),
+        ({"type": "string", "pattern": "^[^[]+$"}, "a]", "a["),
+        ({"type": "string", "pattern": r"^{[^]{,2}\p{L}}\Z"}, "{12a}", "{123a}"),
+        ({"type": "string", "pattern": "^[[:alpha:]]$"}, "b", "1"),
+        ({"propertyNames": {"pattern": "^[^[]+$"}}, A, {"[": ""}),
+        ({"patternProperties": {"^a": TEXT, "b$": TEXT}}, {"ax": "", "xb": "", "xax": 1}, {"xb": 1}),
+        (
+            {"patternProperties": {"^a.": TEXT, ".b$": {"type": "null"}, "^c$": {"type": "integer"}}},
+            {"ax": "", "xb": None, "c": 1},
+            {"c": ""},
+        ),
+        ({"type": "number", "default": math.inf, "examples": [math.nan]}, 1, None),
+        ({"enum": [1, math.inf]}, 1, None),
+        ({"$ref": "#/components/schemas/P", "components": {"schemas": {"P": having("a")}}}, A, AB),
+        ({"$ref": "#/x/0", "x": [{"properties": {"a": {"$ref": "#/x/0"}}}]}, {"a": {}}, {"a": {"b": 1}}),
+        ({"unevaluatedProperties": having("a")}, {"x": A}, {"x": AB}),
     ],
     ids=str,
 )
 def test_a_schema_admits_what_it_describes_and_no_invented_key(admits, schema, valid, invalid):
     assert admits(schema, valid)
     assert not admits(schema, invalid)
+
+
+def test_a_strict_schema_keeps_within_bounds_that_are_too_wide_to_follow(admits):
+    request = formatted({"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}, strict=True)
+    assert (admits(request, 1.5), admits(request, 1e39)) == (True, False)
 
 
 def test_an_output_that_began_under_an_open_schema_can_go_on(admits):
@@ -153,7 +181,12 @@ def test_a_tool_with_no_properties_gets_no_arguments(admits):
 
 @pytest.mark.parametrize(
     ("rule", "name"),
-    [(NOT_FROM_ZERO, "(?!0)"), ({"format": "new"}, "'new'"), ({"uniqueItems": True}, "uniqueItems")],
+    [
+        (NOT_FROM_ZERO, "(?!0)"),
+        ({"format": "new"}, "'new'"),
+        ({"uniqueItems": True}, "uniqueItems"),
+        ({"patternProperties": {"^a": TEXT, "b$": {}}}, "overlap"),
+    ],
 )
 def test_only_a_strict_schema_is_refused_for_a_rule_that_cannot_be_enforced(rig, rule, name):
     def problem(request):

@@ -37,7 +37,7 @@ def read_constraint(
         )
     kind, value = kinds[0], getattr(constraint, kinds[0])
     try:
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         if (size := len(text.encode())) > max_bytes:
             raise RequestError("too_large", f"{_FIELD}.{kind} has {size} bytes, and the limit is {max_bytes}")
         if value in ("", []):
@@ -78,7 +78,9 @@ def _json_rule(rule: re.Match[str], closes_objects: bool) -> str:
 
 
 def _as_json(schema: object) -> str:
-    text = json.dumps(schema, ensure_ascii=False, allow_nan=False)
+    """JSON has no infinity or NaN. By now they are only in notes such as `default`, and become null."""
+    finite = json.loads(json.dumps(schema), parse_constant=lambda _: None)
+    text = json.dumps(finite, ensure_ascii=False)
     text.encode()  # An escape in a schema's text may have spelled a lone surrogate.
     return text
 

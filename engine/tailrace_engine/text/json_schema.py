@@ -4,6 +4,7 @@ A rule that it cannot enforce is left out, unless the schema is strict: `"x-guid
 """
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from functools import lru_cache
@@ -15,7 +16,10 @@ from tailrace.safe_text import excerpt
 from tailrace_engine.text.closed_objects import Schema, close_objects, resolve
 
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
-_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_SCHEMAS = (
+    *("items", "prefixItems", "additionalItems", "additionalProperties", "unevaluatedProperties"),
+    *("allOf", "anyOf", "oneOf"),
+)
 _ANNOTATIONS = ("contentSchema", "deprecated")
 _KNOWN_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _FORMATS_OF_ANY_TEXT = {"binary", "password", "path", "file-path", "directory-path"}
@@ -45,7 +49,16 @@ _LEADING_LOOKAHEADS = {
     r"^(?!\.)(?!.*\.\.)": r"^([^.]+\.)*[^.]*$",
 }
 _REGEX_ATOM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\(\?<?[=!]|.", re.DOTALL)
+_CLASS_OR_BRACE = re.compile(r"\\[pPux]\{[^{}]*\}|\\.|\[(?:\\.|[^\]\\])*\]|\{\d*,\d*\}|\{\d+\}|\{", re.DOTALL)
+# What JavaScript's or Python's patterns may say, in the words of llguidance's.
+_RESPELLINGS = {"[^]": r"[\s\S]", "[]": r"[^\s\S]", "{": r"\{", r"\<": "<", r"\>": ">", r"\Z": "$"}
 _LONGEST_CHECKED_PATTERN = 2048
+_MOST_COMPARED_PATTERNS = 6
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}  # The side of each.
+_LARGEST_BOUND = 2**63 - 1024  # llguidance reads a bound as a double, which must fit 64 signed bits.
+_SMALLEST_BOUND = 1e-50  # Its pattern for a bound nests once for each decimal place.
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+_LARGEST_COUNT = 2**31 - 1
 
 
 def for_llguidance(schema: Any, *, closes_objects: bool) -> Any:
@@ -56,7 +69,13 @@ def for_llguidance(schema: Any, *, closes_objects: bool) -> Any:
     nodes = list(_subschemas(schema))
     for node in nodes:
         _translate_keywords(node, schema)
-        for rule in _translate_format(node), _translate_patterns(node):
+        for rule in (
+            _translate_format(node),
+            _translate_patterns(node),
+            _merge_overlapping_patterns(node),
+            _translate_bounds(node, is_strict),
+            _translate_multiple(node),
+        ):
             if rule and is_strict:
                 raise ValueError(f"{rule} cannot be enforced: remove it, or do not ask for strictness")
     if closes_objects:
@@ -65,17 +84,22 @@ def for_llguidance(schema: Any, *, closes_objects: bool) -> Any:
 
 
 def _subschemas(root: Schema) -> Iterator[Schema]:
+    """Each one once, including those that only a `$ref` leads to."""
     unseen: list[Any] = [root]
+    seen = set()
     while unseen:
         node = unseen.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
         if isinstance(node, list):
             unseen += node
         elif isinstance(node, dict):
             yield node
             unseen += [node.get(key) for key in _SCHEMAS]
-            unseen += [
-                list(node[key].values()) for key in _MAPS_OF_SCHEMAS if isinstance(node.get(key), dict)
-            ]
+            unseen.append(resolve(node.get("$ref"), root))
+            for key in _MAPS_OF_SCHEMAS:
+                unseen += node[key].values() if isinstance(node.get(key), dict) else ()
 
 
 def _translate_keywords(node: Schema, root: Schema) -> None:
@@ -87,12 +111,63 @@ def _translate_keywords(node: Schema, root: Schema) -> None:
     if node.get("not") in ({}, True):  # This is how zod writes a value that is absent.
         del node["not"]
         node["enum"] = []
+    if isinstance(node.get("enum"), list):
+        node["enum"] = list(filter(_is_json, node["enum"]))
+    if not _is_json(node.get("const")):
+        del node["const"]
+        node["enum"] = []
+    for key in _COUNTS:
+        if isinstance(count := node.get(key), int | float):
+            if count > _LARGEST_COUNT and key.startswith("max"):  # No output is that long.
+                del node[key]
+            elif isinstance(count, float) and count.is_integer():
+                node[key] = int(count)
     if "discriminator" in node and "oneOf" in node and "anyOf" not in node:
         node["anyOf"] = node.pop("oneOf")
     if "unevaluatedProperties" in node and not node.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
         node.setdefault("additionalProperties", node.pop("unevaluatedProperties"))
     if "propertyNames" in node:
         _translate_property_names(node, root)
+
+
+def _is_json(value: object) -> bool:
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        return False
+    return True
+
+
+def _translate_bounds(node: Schema, is_strict: bool) -> str | None:
+    """Tightens the bounds that llguidance cannot read. Returns one that had to be left out."""
+    unenforced = None
+    kinds = node.get("type")
+    is_integer = "integer" in (kinds if isinstance(kinds, list) else [kinds])
+    for key, side in _BOUNDS.items():
+        if not isinstance(bound := node.get(key), int | float):
+            continue
+        outward = bound * side
+        if outward > _LARGEST_BOUND:
+            # Any bound rules out exponents, so a number such as 6.02e23 is better served by none.
+            if outward != math.inf and (is_integer or is_strict):
+                node[key] = _LARGEST_BOUND * side
+            else:
+                del node[key]
+        elif not outward >= -_LARGEST_BOUND:
+            unenforced = f"the {key} {excerpt(str(node.pop(key)))}"
+        elif 0 < abs(bound) < _SMALLEST_BOUND:
+            node[key] = 0 if outward > 0 else -_SMALLEST_BOUND * side
+    return unenforced
+
+
+def _translate_multiple(node: Schema) -> str | None:
+    """Returns the rule if it had to be left out."""
+    step = node.get("multipleOf")
+    if not (isinstance(step, int | float) and step > 0):
+        return None
+    if step > _LARGEST_BOUND or _problem(json.dumps({"multipleOf": step})):
+        return f"multipleOf {excerpt(str(node.pop('multipleOf')))}"
+    return None
 
 
 def _translate_property_names(node: Schema, root: Schema) -> None:
@@ -123,7 +198,7 @@ def _pattern_of_names(rules: Schema) -> str | None:
         return rf"^[\s\S]{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$"
     if rules.keys() <= {"pattern", "format"}:
         pattern = rules.get("pattern") or _FORMAT_PATTERNS.get(str(rules.get("format")))
-        return pattern if isinstance(pattern, str) and _is_enforceable(pattern) else None
+        return pattern if isinstance(pattern, str) and _is_enforceable(_respelled(pattern)) else None
     return None
 
 
@@ -156,6 +231,10 @@ def _translate_patterns(node: Schema) -> str | None:
                 "^" + node["pattern"].removeprefix(start),
                 [{"pattern": equivalent}],
             )
+    if isinstance(node.get("pattern"), str):
+        node["pattern"] = _respelled(node["pattern"])
+    if isinstance(by_pattern := node.get("patternProperties"), dict):
+        node["patternProperties"] = {_respelled(pattern): each for pattern, each in by_pattern.items()}
     if isinstance(pattern := node.get("pattern"), str) and not _is_enforceable(pattern):
         unenforced, node["pattern"] = pattern, _without_assertions(pattern)
         if not _is_enforceable(node["pattern"]):
@@ -169,18 +248,67 @@ def _translate_patterns(node: Schema) -> str | None:
     return None if unenforced is None else f"the pattern '{excerpt(unenforced)}'"
 
 
+def _merge_overlapping_patterns(node: Schema) -> str | None:
+    """llguidance lets a key match only one pattern. Returns the rule if merging has loosened it."""
+    by_pattern = node.get("patternProperties")
+    if not isinstance(by_pattern, dict) or len(by_pattern) < 2 or not _overlap(list(by_pattern)):
+        return None
+    groups = [list(by_pattern)]
+    if len(by_pattern) <= _MOST_COMPARED_PATTERNS:
+        groups = []
+        for pattern in by_pattern:
+            met = [group for group in groups if any(_overlap([each, pattern]) for each in group)]
+            groups = [group for group in groups if group not in met]
+            groups.append([*(each for group in met for each in group), pattern])
+    unenforced, node["patternProperties"] = None, {}
+    for group in groups:
+        values = [by_pattern[pattern] for pattern in group]
+        if any(value != values[0] for value in values):
+            unenforced = (
+                f"the overlap of the patternProperties '{excerpt(group[0])}' and '{excerpt(group[-1])}'"
+            )
+        node["patternProperties"]["|".join(f"(?:{pattern})" for pattern in group)] = {"anyOf": values}
+    return unenforced
+
+
+def _overlap(patterns: list[str]) -> bool:
+    schema = json.dumps({"patternProperties": dict.fromkeys(patterns, True)})
+    return len(schema) <= _LONGEST_CHECKED_PATTERN and "patternProperty regexes" in _problem(schema)
+
+
+def _respelled(pattern: str) -> str:
+    """llguidance nests classes and has no literal brace, so it misreads patterns such as `[^[]` and `^{`."""
+    if len(pattern) > _LONGEST_CHECKED_PATTERN:
+        return pattern
+    respelled = _CLASS_OR_BRACE.sub(lambda found: _respelled_atom(found[0]), pattern)
+    return respelled if respelled != pattern and _pattern_problem(pattern) else pattern
+
+
+def _respelled_atom(atom: str) -> str:
+    if atom in _RESPELLINGS:
+        return _RESPELLINGS[atom]
+    if atom.startswith("["):
+        return "[" + re.sub(r"(\\.)|[\[&~]", lambda found: found[1] or "\\" + found[0], atom[1:])
+    return "{0" + atom[1:] if atom.startswith("{,") else atom
+
+
 def _is_enforceable(pattern: str) -> bool:
     """A pattern that is malformed or very costly passes, so that compiling the grammar reports it."""
     if len(pattern) > _LONGEST_CHECKED_PATTERN:
         return _without_assertions(pattern) == pattern
-    return _llguidance_takes(pattern)
+    problem = _pattern_problem(pattern)
+    return not problem or bool(re.search("fuel|too big|unclosed|unopened", problem.replace(pattern, "")))
+
+
+def _pattern_problem(pattern: str) -> str:
+    return _problem(json.dumps({"type": "string", "pattern": pattern}))
 
 
 @lru_cache(1024)
-def _llguidance_takes(pattern: str) -> bool:
-    grammar = LLMatcher.grammar_from_json_schema(json.dumps({"type": "string", "pattern": pattern}))
-    problem = LLMatcher.validate_grammar(grammar, limits=LLParserLimits(initial_lexer_fuel=20_000))
-    return not problem or bool(re.search("fuel|too big|unclosed|unopened", problem.replace(pattern, "")))
+def _problem(schema: str) -> str:
+    """What llguidance has against a short schema of one keyword. This builds no matcher, so it is quick."""
+    grammar = LLMatcher.grammar_from_json_schema(schema)
+    return LLMatcher.validate_grammar(grammar, limits=LLParserLimits(initial_lexer_fuel=20_000))
 
 
 def _without_assertions(pattern: str) -> str:
