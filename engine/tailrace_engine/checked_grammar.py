@@ -13,7 +13,7 @@ from tailrace_engine.grammar_matcher import Matcher, Vocabulary
 class CheckedGrammar:
     """A grammar that is known to be safe to compile in this process."""
 
-    size: int  # in bytes, of each copy of its matcher; 0 if it is too small to be worth measuring
+    size: int  # in bytes, of each copy of its matcher
     vocabulary: Vocabulary
     compile: Callable[[], LLMatcher]
     _compiled: LLMatcher | None = None

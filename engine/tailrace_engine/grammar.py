@@ -1,6 +1,5 @@
 """Token masks for structured output. They are computed in threads, so a slow grammar delays only itself."""
 
-import re
 import threading
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
@@ -9,19 +8,16 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits
-
 from tailrace.errors import RequestError
 from tailrace_engine.checked_grammar import CheckedGrammar
 from tailrace_engine.core_messages import Grammar
 from tailrace_engine.grammar_matcher import Matcher, Vocabulary
-from tailrace_engine.grammar_trial import compile_grammar, explain, load_tokenizer, to_llguidance, try_grammar
+from tailrace_engine.grammar_trial import TooComplexError, Trials, compile_grammar, load_tokenizer
 from tailrace_engine.scheduling.sequence import Sequence
 
 BUDGET_BYTES = 512 << 20  # for the matchers of all grammars in use; one request may have half
 _LIGHT_BYTES = 1 << 20  # Up to this size a grammar never waits for room, so hogs hold up no ordinary one.
-_LIGHT_LIMITS = LLParserLimits(initial_lexer_fuel=25_000, max_grammar_size=5_000, verbose_errors=False)
-_SMALL_GRAMMAR_LENGTH = 4096  # too few characters for a chain of rules that overflows the stack
+_QUICK_TRIAL_SECONDS = 0.25  # A grammar that needs more CPU time is tried again in the slow lane.
 _REMEMBERED_GRAMMARS = 64
 _STEP_WAIT_SECONDS = 0.002
 _IDLE_WAIT_SECONDS = 0.02
@@ -45,7 +41,7 @@ class Grammars:
     def __init__(self, folder: str, vocabulary_size: int) -> None:
         self._tokenizer_file = Path(folder, "tokenizer.json")
         self._vocabulary_size = vocabulary_size
-        self._vocabulary = cache(self._load_vocabulary)
+        self._tools = cache(self._load_tools)
         self._loading = threading.Lock()
         # Compiling can take seconds and a mask takes milliseconds, so they do not queue behind each other.
         # Nor does either queue behind a large grammar, or one whose last mask was slow.
@@ -126,9 +122,14 @@ class Grammars:
             if not (sequences := [sequence for sequence in all_sequences if not sequence.finished]):
                 continue
             try:
-                if not (check.done() and self._admit(check.result(), sequences)):
+                if not check.done():
                     self._starting.append((check, sequences))
-            except Exception as error:  # A check passes on whatever llguidance raises.
+                elif (refusal := check.exception()) is not None:
+                    # Raising a remembered error would add this frame, and so these sequences, to it.
+                    failed.append((sequences[0], _as_request_error(refusal)))
+                elif not self._admit(check.result(), sequences):
+                    self._starting.append((check, sequences))
+            except RequestError as error:
                 failed.append((sequences[0], _as_request_error(error)))
         self._trim({check for check, _ in self._starting})
         return failed
@@ -159,7 +160,7 @@ class Grammars:
         check = self._checks.pop((grammar, eos_token_ids), None)
         if check is None:
             check = Future()
-            self._compilers.submit(self._settle, check, grammar, eos_token_ids, in_trial=False)
+            self._compilers.submit(self._settle, check, grammar, eos_token_ids, is_slow=False)
         self._checks[grammar, eos_token_ids] = check
         return check
 
@@ -170,45 +171,30 @@ class Grammars:
                 del self._checks[key]
 
     def _settle(
-        self, check: Future[CheckedGrammar], grammar: Grammar, eos_token_ids: frozenset[int], in_trial: bool
+        self, check: Future[CheckedGrammar], grammar: Grammar, eos_token_ids: frozenset[int], is_slow: bool
     ) -> None:
         if check.cancelled():
             return
         with suppress(InvalidStateError):  # It may be cancelled at any moment.
             try:
                 with self._loading:
-                    vocabulary = self._vocabulary(eos_token_ids)
-                if in_trial:
-                    file = str(self._tokenizer_file)
-                    text, size = try_grammar(
-                        grammar.text, grammar.is_source, file, self._vocabulary_size, eos_token_ids
-                    )
-                elif light := _if_light(grammar, vocabulary):
-                    text, size = light, 0
-                else:
-                    self._slow_lane.submit(self._settle, check, grammar, eos_token_ids, in_trial=True)
-                    return
+                    trials, vocabulary = self._tools(eos_token_ids)
+                seconds = None if is_slow else _QUICK_TRIAL_SECONDS
+                text, size = trials.run(grammar.text, grammar.is_source, seconds)
             except Exception as error:
-                check.set_exception(_as_request_error(error))
+                if isinstance(error, TooComplexError) and not is_slow:
+                    self._slow_lane.submit(self._settle, check, grammar, eos_token_ids, is_slow=True)
+                else:
+                    check.set_exception(_as_request_error(error))
             else:
                 compile_it = partial(compile_grammar, vocabulary.tokenizer, text)
                 check.set_result(CheckedGrammar(size, vocabulary, compile_it))
 
-    def _load_vocabulary(self, eos_token_ids: frozenset[int]) -> Vocabulary:
+    def _load_tools(self, eos_token_ids: frozenset[int]) -> tuple[Trials, Vocabulary]:
         if not self._tokenizer_file.exists():
             raise RequestError("unsupported", "sampling.structured_outputs needs a model with tokenizer.json")
-        return Vocabulary(load_tokenizer(str(self._tokenizer_file), self._vocabulary_size, eos_token_ids))
-
-
-def _if_light(grammar: Grammar, vocabulary: Vocabulary) -> str | None:
-    """The grammar in llguidance's form, if it is short and compiles within tight limits."""
-    if len(grammar.text) > _SMALL_GRAMMAR_LENGTH:
-        return None
-    text = to_llguidance(grammar.text, grammar.is_source)
-    problem = LLMatcher.validate_grammar(text, vocabulary.tokenizer, limits=_LIGHT_LIMITS)
-    if problem and not re.search("fuel|too big|too large|limit", problem := explain(problem, text)):
-        raise ValueError(problem)
-    return None if problem else text
+        arguments = str(self._tokenizer_file), self._vocabulary_size, eos_token_ids
+        return Trials(*arguments), Vocabulary(load_tokenizer(*arguments))
 
 
 def _bytes_of(holders: dict[Sequence, CheckedGrammar]) -> int:
@@ -246,8 +232,9 @@ def _branch(matcher: Matcher, continuations: list[list[int]]) -> list[_State]:
 
 
 def _as_request_error(error: BaseException) -> RequestError:
+    """Always a new error, with no traceback, so that it keeps nothing alive and no two requests share it."""
     if isinstance(error, RequestError):
-        return error
+        return RequestError(error.code, error.message)
     return RequestError(
         "invalid_request", f"sampling.structured_outputs: {' '.join(str(error).split())[:300]}"
     )

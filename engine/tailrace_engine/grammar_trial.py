@@ -1,16 +1,23 @@
 """Compiles a grammar in a process of its own, before the core risks it.
 
 llguidance recurses over a grammar's rules, so a long chain of them overflows the stack and kills the process,
-and a thread that compiles for minutes cannot be stopped. This file is also the program that is run.
+and a thread that compiles for minutes cannot be stopped. Its own limits miss some short grammars, such as a
+large `multipleOf`, so every grammar is tried. This file is also the program that is run: it loads the
+tokenizer once and forks for each grammar, so that an ordinary one costs milliseconds.
 """
 
 import json
+import os
 import re
 import resource
+import signal
+import socket
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -21,6 +28,10 @@ CPU_SECONDS = 10
 _MEMORY_BYTES = 2 << 30
 _COPIES = 7
 _STACK_BYTES = 2 << 20  # less than the core's threads have, so what passes here fits there
+
+
+class TooComplexError(ValueError):
+    """A trial ran out of time, memory or stack."""
 
 
 def load_tokenizer(file: str, vocabulary_size: int, eos_token_ids: frozenset[int]) -> LLTokenizer:
@@ -51,28 +62,73 @@ def explain(error: str, grammar: str) -> str:
     return f"line {located[1]}{f', in {rule[1]}' if rule else ''}: {located[2]}"
 
 
-def try_grammar(
-    text: str, is_source: bool, file: str, vocabulary_size: int, eos_token_ids: frozenset[int]
-) -> tuple[str, int]:
-    """The grammar in llguidance's form, and the bytes that a copy of its matcher takes."""
-    job = json.dumps([CPU_SECONDS, text, is_source, file, vocabulary_size, sorted(eos_token_ids)])
-    # In its own session, a Ctrl-C that drains the worker does not reach it.
-    trial = subprocess.run(
-        [sys.executable, "-P", __file__], input=job.encode(), capture_output=True, start_new_session=True
-    )
-    if trial.returncode < 0:
-        raise ValueError(
-            f"it is too complex: it nests too deeply, or compiling it takes over {CPU_SECONDS} seconds or "
-            f"{_MEMORY_BYTES >> 30} GiB"
-        )
-    if trial.returncode:
-        raise ValueError(trial.stderr.decode(errors="replace"))
-    grammar, size = json.loads(trial.stdout)
-    return grammar, size
+class Trials:
+    """Tries grammars for one tokenizer, from any number of threads. Its process ends when it is dropped."""
+
+    def __init__(self, file: str, vocabulary_size: int, eos_token_ids: frozenset[int]) -> None:
+        self._arguments = json.dumps([file, vocabulary_size, sorted(eos_token_ids)])
+        self._lock = threading.Lock()
+        self._start()
+
+    def run(self, text: str, is_source: bool, seconds: float | None = None) -> tuple[str, int]:
+        """The grammar in llguidance's form, and the bytes that a copy of its matcher takes."""
+        seconds = seconds or CPU_SECONDS
+        answer = b""
+        with self._fork() as trial, trial.makefile("rb") as reader, suppress(ConnectionError):
+            trial.sendall(json.dumps([seconds, text, is_source]).encode() + b"\n")
+            answer = reader.readline()
+        if not answer.endswith(b"\n"):
+            raise TooComplexError(
+                f"it is too complex: it nests too deeply, or compiling it takes over {seconds} seconds or "
+                f"{_MEMORY_BYTES >> 30} GiB"
+            )
+        error, grammar, size = json.loads(answer)
+        if error:
+            raise ValueError(error)
+        return grammar, size
+
+    def _fork(self) -> socket.socket:
+        """A connection to a new trial. If the process that forks has died, another takes its place."""
+        with self._lock:
+            for _ in range(2):
+                ours, theirs = socket.socketpair()
+                with suppress(ConnectionError):
+                    with theirs:
+                        socket.send_fds(self._control, [b"."], [theirs.fileno()])
+                    if ours.recv(1):
+                        return ours
+                ours.close()
+                self._stop()
+                self._start()
+        raise ChildProcessError("the process that checks grammars does not start")
+
+    def _start(self) -> None:
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", __file__, self._arguments],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"TOKENIZERS_PARALLELISM": "false"},  # Threads do not survive a fork.
+                start_new_session=True,  # A Ctrl-C that drains the worker must not reach it.
+            )
+        self._stop = weakref.finalize(self, _end, process, self._control)
 
 
-def _measure(text: str, is_source: bool, tokenizer: LLTokenizer) -> str:
-    before = psutil.Process().memory_info().rss
+def _end(process: subprocess.Popen[bytes], control: socket.socket) -> None:
+    control.close()
+    process.kill()
+    process.wait()
+
+
+def _private_bytes() -> int:
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
+def _measure(text: str, is_source: bool, tokenizer: LLTokenizer) -> tuple[str, int]:
+    before = _private_bytes()
     grammar = to_llguidance(text, is_source)
     matcher = compile_grammar(tokenizer, grammar)
     matcher.compute_bitmask()
@@ -80,24 +136,37 @@ def _measure(text: str, is_source: bool, tokenizer: LLTokenizer) -> str:
         raise ValueError(explain(matcher.get_error(), grammar))
     # The first copies fill what compiling has freed, so only the mean of several tells their size.
     copies = [matcher, *(matcher.deep_copy() for _ in range(_COPIES))]
-    return json.dumps([grammar, (psutil.Process().memory_info().rss - before) // len(copies)])
+    return grammar, max(0, _private_bytes() - before) // len(copies)
+
+
+def _try(connection: socket.socket, tokenizer: LLTokenizer) -> None:
+    connection.sendall(b".")
+    seconds, text, is_source = json.loads(connection.makefile("rb").readline())
+    for kind, limit in (resource.RLIMIT_DATA, _MEMORY_BYTES), (resource.RLIMIT_CORE, 0):
+        _, hard = resource.getrlimit(kind)
+        resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard))
+    signal.setitimer(signal.ITIMER_PROF, seconds)  # This counts CPU time, and its signal ends the process.
+    threading.stack_size(_STACK_BYTES)
+    future = ThreadPoolExecutor(1).submit(_measure, text, is_source, tokenizer)
+    error = future.exception()
+    answer = [None, *future.result()] if error is None else [str(error) or type(error).__name__, "", 0]
+    connection.sendall(json.dumps(answer).encode() + b"\n")
 
 
 def _main() -> None:
-    seconds, text, is_source, file, vocabulary_size, eos_token_ids = json.load(sys.stdin.buffer)
-    for kind, limit in (
-        (resource.RLIMIT_CPU, seconds),
-        (resource.RLIMIT_DATA, _MEMORY_BYTES),
-        (resource.RLIMIT_CORE, 0),
-    ):
-        _, hard = resource.getrlimit(kind)
-        resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard))
-    threading.stack_size(_STACK_BYTES)
+    """Fork for each connection that arrives on standard input, until the core closes that."""
+    file, vocabulary_size, eos_token_ids = json.loads(sys.argv[1])
     tokenizer = load_tokenizer(file, vocabulary_size, frozenset(eos_token_ids))
-    future = ThreadPoolExecutor(1).submit(_measure, text, is_source, tokenizer)
-    if (error := future.exception()) is not None:
-        sys.exit(str(error) or type(error).__name__)
-    sys.stdout.buffer.write(future.result().encode())
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The system then reaps the trials.
+    control = socket.socket(fileno=0)
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as connection:
+            if os.fork() == 0:
+                try:
+                    control.close()
+                    _try(connection, tokenizer)
+                finally:
+                    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import gc
 import json
 import re
 import shutil
@@ -12,7 +13,8 @@ from transformers import AutoTokenizer
 
 from tailrace.messages import StructuredOutputs
 from tailrace_engine import grammar, grammar_trial
-from tests.support.checkpoints import BOS, END_OF_TURN, EOS
+from tailrace_engine.scheduling.sequence import Sequence
+from tests.support.checkpoints import BOS, END_OF_TURN, EOS, VOCABULARY
 from tests.support.engines import Rig, ask, content
 
 SHORT_TEXT = {"type": "string", "maxLength": 8}
@@ -73,7 +75,7 @@ def test_200_sampled_outputs_over_10_schemas_are_valid(rig):
         ({"choice": ["yes", 'n"o', "a|b", "🙂", "x\ny", "\x7f"]}, r'yes|n"o|a\|b|🙂|x\ny|\x7f'),
         ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
         ({"grammar": 'root ::= "SELECT " column\ncolumn ::= "a" | "b"'}, "SELECT [ab]"),
-        ({"grammar": "root ::= " + " | ".join(f'"é{n}"' for n in range(600))}, r"é\d+"),  # tried apart first
+        ({"grammar": "root ::= " + " | ".join(f'"é{n}"' for n in range(600))}, r"é\d+"),
         ({"json": '{"const": "as text"}'}, r'\s*"as text"\s*'),
     ],
 )
@@ -211,9 +213,10 @@ def test_equal_grammars_compile_once_and_a_long_repeat_takes_no_memory(rig, comp
 
 
 def test_large_grammars_take_turns_within_one_budget_and_small_ones_do_not_wait(rig, monkeypatch):
-    monkeypatch.setattr(
-        grammar, "try_grammar", lambda text, *_: (grammar.to_llguidance(text, False), 100 << 20)
-    )
+    def measured(self, text, *_):
+        return grammar_trial.to_llguidance(text, False), 100 << 20 if len(text) > 5000 else 0
+
+    monkeypatch.setattr(grammar_trial.Trials, "run", measured)
     in_use, admit = [], grammar.Grammars._admit
 
     def watched(self, *given):
@@ -250,6 +253,43 @@ def test_text_that_a_grammar_dictates_comes_in_the_tokenizer_s_own_tokens(rig, t
 def test_a_grammar_that_compiles_for_too_long_is_refused(rig, monkeypatch):
     monkeypatch.setattr(grammar_trial, "CPU_SECONDS", 1)
     assert "too complex" in rig.one(constrained(regex="a?" * 100_000)).error.message
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"json": {"type": "integer", "multipleOf": 999983}},
+        {"grammar": r'start: "a" %json {"items": {"multiple\u004ff": 999983, "type": "integer"}}'},
+    ],
+    ids=["json", "lark"],
+)
+def test_a_short_but_costly_grammar_never_compiles_in_the_core(rig, monkeypatch, compiled, constraint):
+    monkeypatch.setattr(grammar_trial, "CPU_SECONDS", 0.3)
+    assert "too complex" in rig.one(constrained(**constraint)).error.message
+    assert not compiled
+
+
+def test_grammars_share_one_trial_process_which_is_replaced_if_it_dies(tiny_model):
+    earlier = set(psutil.Process().children())
+    trials = grammar_trial.Trials(f"{tiny_model}/tokenizer.json", VOCABULARY, frozenset([EOS]))
+    (first,) = set(psutil.Process().children()) - earlier
+    assert all(trials.run(f'start: "{letter}"', False)[1] < 1 << 20 for letter in "ab")
+    assert set(psutil.Process().children()) - earlier == {first}
+    first.kill()
+    assert trials.run('start: "c"', False)[0].startswith('start: "c"')
+    del trials
+    assert set(psutil.Process().children()) <= earlier
+
+
+def test_a_remembered_refusal_keeps_no_sequence_alive(rig):
+    def sequences_after_refusals():
+        for _ in range(5):
+            assert rig.one(constrained(grammar="start: undefined_rule")).error.code == "invalid_request"
+        gc.collect()
+        return sum(type(each) is Sequence for each in gc.get_objects())
+
+    before = sequences_after_refusals()
+    assert sequences_after_refusals() <= before
 
 
 def test_a_tokenizer_may_have_tokens_that_its_model_lacks(tiny_model, tmp_path):
