@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ class _Header(NamedTuple):
     last_line: int
     delimiter: str
     cells: list[str]
+    place: int  # of the column that has the prompts
 
 
 def csv_rows(
@@ -52,7 +54,7 @@ def csv_rows(
         note(f"columns that are not used: {excerpt(', '.join(unused), 200)}")
 
     below = chain((line for line in top if line.number > header.last_line), lines)
-    for line, cells in table_records(below, delimiter, quoting):
+    for line, cells in table_records(below, delimiter, quoting, len(names)):
         if not any(cells) or (len(names) > 1 and list(map(_name, cells)) == names):
             continue
         values = dict(zip(names, cells, strict=False))
@@ -89,22 +91,23 @@ def _header_at(lines: list[Line], wanted: str) -> _Header | None:
         texts = (line.text[:65536] + "\n" for line in lines)
         reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True)
         cells = next(reader, [])
-        if wanted in map(_name, cells):
-            readings.append(_Header(first, first + reader.line_num - 1, delimiter, cells))
+        if wanted in (names := list(map(_name, cells))):
+            last = first + reader.line_num - 1
+            readings.append(_Header(first, last, delimiter, cells, names.index(wanted)))
     return max(readings, key=lambda header: len(header.cells), default=None)
 
 
 def _find_header(top: list[Line], wanted: str, given_line: int | None) -> _Header:
     for start, line in enumerate(top):
         if given_line in (None, line.number) and (header := _header_at(top[start:], wanted)):
-            if given_line is None and (row := _row_above(top[:start], header)):
+            if given_line is None and (row := _row_above(top, start, header)):
                 raise TailraceError(
                     f"line {header.first_line} has the cell '{excerpt(wanted)}', but the table seems to "
                     f"begin with '{excerpt(row.text)}' on line {row.number}: name one of those columns with "
                     f"--column, or give --header-line {header.first_line} if that line is the header"
                 )
             if header.last_line > header.first_line:  # Raises if its quote is never closed.
-                next(table_records(top[start:], header.delimiter, "csv"))
+                next(table_records(top[start:], header.delimiter, "csv", len(header.cells)))
             return header
     first = next((line.text for line in top if line.number >= (given_line or 1) and line.text.strip()), "")
     raise TailraceError(
@@ -113,24 +116,73 @@ def _find_header(top: list[Line], wanted: str, given_line: int | None) -> _Heade
     )
 
 
-def _row_above(above: list[Line], header: _Header) -> Line | None:
+def _row_above(top: list[Line], start: int, header: _Header) -> Line | None:
     """A line that is a row of the table and no title, which shows that `header` is a row of data."""
+    if row := _table_around(top, start, header):
+        return row
+    above, delimiter = top[:start], header.delimiter
+    rows = [line for line in above if _is_row(line, delimiter, 2)]
+    if rows and _goes_on_below(rows, top[start + 1 :], header):
+        return rows[0]
     if {"id", "customid"} & set(map(_name, header.cells)):
         return None
     width = max(place for place, cell in enumerate(header.cells, 1) if cell.strip())
     if width > 1:
-        rows = (line for line in above if _is_row(line, header.delimiter, width))
-        return next(rows, None)
-    # A lone word may be a line of a quoted cell, or a cell of a table with one column.
-    for delimiter in _DELIMITERS:
-        if len(rows_of_two := [line for line in above if _is_row(line, delimiter, 2)]) > 1:
-            return rows_of_two[0]
+        # The delimiters of a sentence add to the cells of its row, and have a space after them.
+        spaced = delimiter + " "
+        has_sentence = spaced in top[start].text
+        for line in rows:
+            if _is_row(line, delimiter, width) or (has_sentence and spaced not in line.text):
+                return line
+        if not has_sentence:
+            return None
+    else:
+        # A lone word may be a cell of a table with one column, or of a row that lacks its other cells.
+        for other in _DELIMITERS:
+            if len(rows := [line for line in above if _is_row(line, other, 2)]) > 1:
+                return rows[0]
     adjacent = list(takewhile(lambda line: line.text.strip(_DELIMITERS + " "), reversed(above)))
     # A column's name is one word, and a title is several.
     return adjacent[-1] if len(adjacent) > 1 and len(adjacent[-1].text.split()) == 1 else None
 
 
+def _table_around(top: list[Line], start: int, header: _Header) -> Line | None:
+    """The first line of a table in which `header` is text inside one cell."""
+    for delimiter in _DELIMITERS:
+        texts = (line.text[:65536] + "\n" for line in top)
+        reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, strict=True)
+        with suppress(csv.Error):  # A title may have a stray quote.
+            while reader.line_num <= start:
+                begins = reader.line_num
+                next(reader)
+            if begins < start:
+                return next(line for line in top if line.text.strip())
+        if delimiter != header.delimiter and _is_row(top[start], delimiter, 2):
+            rows = [line for line in top[:start] if _is_row(line, delimiter, 2)]
+            widths = {len(_cells(line, delimiter)) for line in rows}
+            if len(rows) > 1 or len(_cells(top[start], delimiter)) in widths:
+                return rows[0]
+    return None
+
+
+def _goes_on_below(rows: list[Line], below: list[Line], header: _Header) -> bool:
+    """Whether `header` is numbered like a row, or its prompts' column has one value above and below it."""
+
+    def values(lines: list[Line]) -> set[str]:
+        cells = (_cells(line, header.delimiter) for line in lines)
+        return {row[header.place] for row in cells if len(row) > header.place} - {""}
+
+    # Tables that were joined repeat their titles.
+    titles = {line.text for line in rows}
+    below = [line for line in below if line.text not in titles]
+    return header.cells[0].strip().isdigit() or not values(rows).isdisjoint(values(below))
+
+
 def _is_row(line: Line, delimiter: str, width: int) -> bool:
     """A spreadsheet pads a title with empty cells."""
-    cells = next(csv.reader([line.text[:65536]], delimiter=delimiter, skipinitialspace=True), [])
+    cells = _cells(line, delimiter)
     return len(cells) >= width and any(cell.strip() for cell in cells[1:])
+
+
+def _cells(line: Line, delimiter: str) -> list[str]:
+    return next(csv.reader([line.text[:65536]], delimiter=delimiter, skipinitialspace=True), [])

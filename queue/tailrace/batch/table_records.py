@@ -16,7 +16,7 @@ NO_DELIMITER = "\x1f"
 
 
 def table_records(
-    lines: Iterable[Line], delimiter: str, quoting: Literal["csv", "none"] | None
+    lines: Iterable[Line], delimiter: str, quoting: Literal["csv", "none"] | None, width: int
 ) -> Iterator[tuple[int, list[str]]]:
     """Each with its first line. With no `quoting`, it raises where the two kinds would give other rows."""
     if quoting == "none":
@@ -54,6 +54,11 @@ def table_records(
             raise TailraceError(
                 f"line {record[0].number}: a quote opens here and closes on line {record[-1].number}; give "
                 "--quoting csv if those lines are one row, or --quoting none if each is a row"
+            )
+        if quoting is None and len(record) == 1 and len(cells) <= record[0].text.count(delimiter) < width:
+            raise TailraceError(
+                f"line {record[0].number}: a quote opens in one cell and closes in another; give --quoting "
+                "csv if those cells are one, or --quoting none if quotes are text"
             )
         yield record[0].number, [cell.strip() for cell in cells]
 

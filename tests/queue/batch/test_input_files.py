@@ -105,6 +105,51 @@ def test_a_tsv_that_can_be_read_in_only_one_way_needs_no_option():
     assert prompts_of(table, "in.tsv") == {"a": 'Two\r\n"lines"', "b": '"Hello," she said', "c": '6 ft 2"'}
 
 
+def test_stray_quotes_on_one_line_do_not_shift_the_columns_of_a_tsv():
+    header = "id\ttitle\tprompt\tanswer\n"
+    stray = header + '1\t"Half a quotation\tHe is 6 ft 2"\tThe answer\n'
+    with pytest.raises(TailraceError, match=r"line 2: .*--quoting none"):
+        rows_of(stray, "in.tsv")
+    assert prompts_of(stray, "in.tsv", quoting="none") == {"1": 'He is 6 ft 2"'}
+    assert prompts_of(header + '1\tx\t"a\tb"\ty\n', "in.tsv") == {"1": "a\tb"}
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "id\ttext\n1\tWhy?\n2\tDefine: token, prompt, context\n3\tHow, and when?\n",
+        "id\ttext\na\tDefine: id, prompt, context\n",
+        'id,text\n1,"Why?"\n2,"Define token; prompt; context"\n3,"How; when"\n',
+        "id,kind,text\n1,question,Why?\n2,prompt,Write a poem, please\n3,question,How?\n",
+        "id,kind,text\na,prompt,Write a poem, please\nb,question,How?\n",
+        "id,kind,text\n1,question,Why?\n2,prompt,ID\n3,question,How?\n",
+        "kind,text\nquestion,Why?\nprompt,ID\nquestion,How?\n",
+        'id,text\n1,"Fill in:\nname, prompt, date\nthanks"\n2,"Why, then?"\n',
+        'text\n"Fill in:\nid,prompt\nthanks"\n',
+        "text\nWhy?\nDefine: token, prompt, context\nHow, and when?\n",
+    ],
+)
+def test_a_row_of_data_is_not_taken_for_the_header(table):
+    with pytest.raises(TailraceError, match=r"on line 1: .*--column"):
+        rows_of(table, "in.csv")
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        "Made by,Ann\nDate,May\nprompt,id",
+        "Made by,Ann\nprompt,notes,source",
+        "Prompts, May\nBy Ann, Bob\nprompt;notes",
+        "Prompts, May\nprompt, notes, source",
+        '"Our prompts,\nall of them",\nprompt,notes',
+        '"Our prompts\nprompt,notes',
+        "Prompts\nMade in May\nprompt,notes",
+    ],
+)
+def test_titles_are_not_taken_for_rows(top):
+    assert prompts_of(top + "\nWhy?\n", "in.csv") == {"row-1": "Why?"}
+
+
 def test_title_rows_above_one_column_are_left_out():
     assert prompts_of("Our prompts\nMade in May\nprompt\nWhy?\n", "in.csv") == {"row-1": "Why?"}
 
