@@ -161,6 +161,25 @@ def test_an_answer_that_is_cut_before_its_format_is_whole_is_an_error_row(batch,
     assert partial["choices"][0]["message"]["content"] == '"a long answer'
 
 
+def test_an_answer_that_has_its_format_just_at_the_limit_is_a_success(batch):
+    whole = {
+        "choice": {"guided_choice": ["y", "n"]},
+        "regex": {"guided_regex": "[1-5]"},
+        "number": {"guided_json": {"type": "integer", "minimum": 1, "maximum": 5}},
+        "grammar": {"guided_grammar": 'root ::= "y" | "n"'},
+    }
+    cut = {
+        "long choice": {"guided_choice": ["a long answer"]},
+        "long number": {"guided_json": {"type": "integer", "minimum": 10**8}},
+        "long grammar": {"guided_grammar": 'root ::= "a long answer"'},
+        "backtracking": {"guided_regex": "(a+)+a{99}b", "max_tokens": 60},
+    }
+    content = jsonl(**{id: {"body": {"messages": HELLO} | row} for id, row in (whole | cut).items()})
+    rows = batch(content, "--queue=text", "--max-tokens=1").by_id
+    assert {body(rows[id])["choices"][0]["finish_reason"] for id in whole} == {"length"}
+    assert {rows[id]["error"]["code"] for id in cut} == {"incomplete"}
+
+
 def test_answers_fit_the_schema_file_unless_a_row_has_a_format_of_its_own(batch, folder):
     schema = {"properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
     (folder / "schema.json").write_text(json.dumps({"type": "object", **schema}))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from tailrace.batch.body_reader import BodyReader
+from tailrace.batch.cut_answers import has_format
 from tailrace.batch.output_file import OutputRow, Response, row_id
 from tailrace.batch.rows import Row
 from tailrace.errors import RequestError
@@ -98,7 +99,7 @@ class Translator:
             except RequestError as error:
                 return self._error_row(job.id, job.line, job.custom_id, error)
         answers = results[-len(job.call.prompts) :] if isinstance(job.call, Call) else results
-        if job.constraint and (failure := _incomplete(answers, job.constraint)):
+        if job.constraint and (failure := self._incomplete(job, answers, job.constraint)):
             return self._error_row(job.id, job.line, job.custom_id, failure, partial=body)
         return OutputRow(job.id, job.custom_id, Response(200, job.id, body), None)
 
@@ -122,6 +123,25 @@ class Translator:
         size = sum(entry_bytes(request.fields) for request in encoded)
         return Job(id, line, custom_id, call, encoded, size, constraint)
 
+    def _incomplete(self, job: Job, results: list[Result], constraint: StructuredOutputs) -> Failure | None:
+        """Structured output that the model did not end itself may lack the rest of its format."""
+        is_tool_call = isinstance(job.call, Call) and job.call.tool_use is not None
+        for output in (output for result in results for output in result.outputs):
+            if output.finish_reason == "length":
+                cause = f"its limit of {len(output.token_ids)} tokens: raise --max-tokens or the row's own"
+            elif isinstance(output.stop_reason, str):
+                cause = "a stop string"
+            else:
+                continue
+            is_whole = has_format(output.text, constraint)
+            if is_whole is None and not is_tool_call:
+                doubt = "is kept, like all whose format cannot be checked here, though it was ended by"
+                self.note_once("unchecked", f"the answer to {self.unit} {job.line} {doubt} {cause}")
+            elif not is_whole:
+                problem = f"the answer does not have its format, as it was cut off by {cause}"
+                return Failure("incomplete", problem)
+        return None
+
     def _error_row(
         self, id: str, line: int, custom_id: str | None, error: RequestError | Failure, **more: object
     ) -> OutputRow:
@@ -129,23 +149,3 @@ class Translator:
         status, body = error_response(error)
         failure = Failure(error.code, f"{self.unit} {line}: {body['error']['message']}")
         return OutputRow(id, custom_id, Response(status, id, body | more), failure)
-
-
-def _incomplete(results: list[Result], constraint: StructuredOutputs) -> Failure | None:
-    """Structured output is whole only if the model ended it, and neither a limit nor a stop string did."""
-    for output in (output for result in results for output in result.outputs):
-        was_cut = output.finish_reason == "length" or isinstance(output.stop_reason, str)
-        if was_cut and not _is_whole(output.text, constraint):
-            cause = "a stop string"
-            if output.finish_reason == "length":
-                cause = f"its limit of {len(output.token_ids)} tokens: raise --max-tokens or the row's own"
-            return Failure("incomplete", f"the answer does not have its format, as it was cut off by {cause}")
-    return None
-
-
-def _is_whole(text: str, constraint: StructuredOutputs) -> bool:
-    """An answer may end just at the limit. A number may have had more digits to come."""
-    try:
-        return constraint.json is not None and type(msgspec.json.decode(text)) not in (int, float)
-    except (msgspec.DecodeError, RecursionError):
-        return False
