@@ -147,7 +147,7 @@ def test_a_long_response_arrives_whole(client):
         ({"prompt": ["a"] * 1024, "n": 9}, "8192 in one call"),
         ({"prompt": ["a"] * 4, "n": 128, "max_tokens": 1000, "logprobs": TOP}, "limit for a call"),
         ({"prompt": [[5] * 50] * 1000, "prompt_logprobs": 200}, "limit for a call"),
-        ({"prompt": "a", "best_of": 128, "max_tokens": 1000, "logprobs": TOP}, "300000"),
+        ({"prompt": "a", "best_of": 128, "n": 16, "max_tokens": 1000, "logprobs": TOP}, "300000"),
         ({"prompt": [5] * 30_000, "echo": True, "logprobs": TOP}, "300000"),
     ],
 )
@@ -155,6 +155,17 @@ def test_limits_count_the_whole_call(site, http, fields, words):
     response = http.post(COMPLETIONS, json={"model": "stand-in"} | fields)
     assert error_of(response) == (400, "too_large")
     assert words in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"echo": True, "n": 16}, {"echo": True, "n": 16, "stream": True}, {"best_of": 16}]
+)
+def test_logprobs_that_do_not_come_in_one_entry_are_not_held_to_its_limit(http, fields):
+    body = {"model": "tiny", "prompt": "a", "logprobs": TOP, "max_tokens": 1000} | fields
+    body |= {"allowed_token_ids": [5], "stop_token_ids": [5]}
+    response = http.post(COMPLETIONS, json=body)
+    assert response.status_code == 200, response.text
+    assert "top_logprobs" in response.text
 
 
 def test_continuous_usage_counts_the_call_so_far_in_every_chunk(http):

@@ -78,8 +78,12 @@ class OptionReader:
         max_tokens = _max_tokens(sampling, prompt_length, info)
         logprobs = self._top_count(sampling.logprobs, "logprobs", info)
         prompt_logprobs = self._top_count(sampling.prompt_logprobs, "prompt_logprobs", info)
-        self._check_logprob_total(
-            sampling, (logprobs, samples * max_tokens), (prompt_logprobs, prompt_length)
+        kind: OutputKind = "final" if samples > n or sampling.beam_width else request.output or "delta"
+        of_prompt = _values(prompt_logprobs, prompt_length)
+        self._check_logprob_values(
+            sampling,
+            total=of_prompt + _values(logprobs, samples * max_tokens),
+            at_once=of_prompt + (0 if kind == "delta" else _values(logprobs, n * max_tokens)),
         )
         params = SamplingParams(
             max_tokens=max_tokens,
@@ -105,7 +109,7 @@ class OptionReader:
             seed=None if sampling.seed == -1 else sampling.seed,
             samples=samples,
             n=n,
-            kind="final" if samples > n or params.beam_width else request.output or "delta",
+            kind=kind,
             stops=stop_strings(sampling),
             include_stop=bool(sampling.include_stop_str_in_output),
             detokenize=sampling.detokenize is not False,
@@ -136,14 +140,13 @@ class OptionReader:
             raise too_large(f"{name} asks for {wanted} tokens at each position", limit)
         return wanted
 
-    def _check_logprob_total(self, sampling: Sampling, *counts_and_positions: tuple[int | None, int]) -> None:
-        total = sum((count + 1) * positions for count, positions in counts_and_positions if count is not None)
-        limit = self._config.max_logprob_values
-        if sampling.max_logprob_values is not None:
-            limit = min(limit, sampling.max_logprob_values)
-        if total > limit:
+    def _check_logprob_values(self, sampling: Sampling, total: int, at_once: int) -> None:
+        if total > self._config.max_logprob_values:
             what = f"logprobs and prompt_logprobs may come to {total} values at this n and max_tokens"
-            raise too_large(what, limit)
+            raise too_large(what, self._config.max_logprob_values)
+        if sampling.max_logprob_values is not None and at_once > sampling.max_logprob_values:
+            what = f"logprobs and prompt_logprobs may come to {at_once} values that are delivered at once"
+            raise too_large(what, sampling.max_logprob_values)
 
     def _bad_token_sequences(self, words: list[str], info: CoreInfo) -> list[list[int]] | None:
         """Each word as it starts a text, and as it follows a space."""
@@ -170,6 +173,10 @@ class OptionReader:
         return read_constraint(
             sampling.structured_outputs, self._config.max_grammar_bytes, special, not verbatim
         )
+
+
+def _values(top_count: int | None, positions: int) -> int:
+    return 0 if top_count is None else (top_count + 1) * positions
 
 
 def _read_defaults(model: dict[str, Any], model_name: str) -> dict[str, Any]:
