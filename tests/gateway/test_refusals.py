@@ -176,8 +176,11 @@ def test_a_call_that_rules_out_every_token_is_a_400_and_leaves_no_body_in_redis(
     assert 0 < held() - before < 150_000
 
 
-@pytest.mark.parametrize(("code", "status", "tries"), [("failed", 500, 1), ("model_changed", 503, 2)])
-def test_openais_client_sends_a_call_again_only_where_that_can_help(site, code, status, tries):
+@pytest.mark.parametrize(
+    ("code", "status", "tries", "should_retry"),
+    [("failed", 500, 1, "false"), ("model_changed", 503, 3, None), ("queue_full", 429, 3, None)],
+)
+def test_openais_client_sends_a_call_again_only_where_that_can_help(site, code, status, tries, should_retry):
     keys, seen = QueueKeys(queue=f"retried-{code}"), []
     last = encode_result(Result(finished=True, error=Failure(code, "it ended")), as_json=False)
 
@@ -187,16 +190,21 @@ def test_openais_client_sends_a_call_again_only_where_that_can_help(site, code, 
             site.call("XADD", keys.results(seen[-1]), "*", "body", last[b"body"])
         return call.done()
 
+    for number in range(3 if status == 429 else 0):
+        site.call("XADD", keys.requests, "*", "id", f"earlier-{number}")
     with (
         ThreadPoolExecutor() as pool,
-        GatewayProcess(site.url, f"--queue={keys.queue}") as gateway,
+        GatewayProcess(site.url, f"--queue={keys.queue}", "--max-queue-length=3") as gateway,
         gateway.client() as client,
     ):
-        create = client.with_options(max_retries=1).chat.completions.create
+        create = client.with_options(max_retries=openai.DEFAULT_MAX_RETRIES).chat.completions.create
         call = pool.submit(create, model=keys.queue, messages=HELLO)
         wait_until(fail_what_has_come)
-    assert (call.exception().status_code, len(seen)) == (status, tries)
-    assert call.exception().request_id == seen[-1]
+        wait_until(lambda: len(gateway.logged("call")) >= tries)
+        calls = gateway.logged("call")
+    assert [line["status"] for line in calls] == [status] * tries
+    assert call.exception().response.headers.get("x-should-retry") == should_retry
+    assert call.exception().request_id == calls[-1]["id"]
 
 
 def test_without_keys_a_loopback_gateway_answers_only_to_its_own_names():
