@@ -139,6 +139,29 @@ def test_a_durable_stream_is_the_same_from_every_event(http, site):
     wait_until(lambda: 0 < site.call("TTL", QueueKeys(queue="stand-in").durable(call_id)) <= 3600)
 
 
+def test_a_durable_streams_record_lasts_as_long_as_its_request(site, http, stack):
+    flags = *KEY_FLAGS, "--queue=no-workers", "--queue=stand-in", "--keep-alive-seconds=1"
+    body = DURABLE | {"model": "no-workers", "prompt": [[5], [6]]}
+    with (
+        GatewayProcess(site.url, *flags) as first,
+        first.http() as other,
+        other.stream("POST", COMPLETIONS, json=body) as response,
+    ):
+        waiting = QueueKeys(queue="no-workers").durable(response.headers["x-request-id"])
+    running_id, _ = first_events(http, DURABLE, 1)
+    stack.callback(http.delete, f"/v1/streams/{running_id}")
+    ended_id, _ = first_events(http, DURABLE | {"max_tokens": 1})
+    running, ended, expired = map(QueueKeys(queue="stand-in").durable, (running_id, ended_id, "0" * 32))
+    site.call("COPY", ended, expired)
+    for key in waiting, running, ended, expired:
+        site.call("EXPIRE", key, 600)  # as after a day
+
+    stack.enter_context(GatewayProcess(site.url, *flags))
+    wait_until(lambda: min(site.call("TTL", key) for key in (waiting, running)) > 24 * 3600, seconds=30)
+    assert all(0 < site.call("TTL", key) <= 600 for key in (ended, expired))
+    site.call("DEL", QueueKeys(queue="no-workers").requests)
+
+
 def test_a_stream_is_not_picked_up_where_it_would_differ(http, site):
     body = DURABLE | {"max_tokens": 3}
     call_id, ((event_id, _), *_) = first_events(http, body)

@@ -28,6 +28,14 @@ class Record(msgspec.Struct, kw_only=True):
     requests: int
 
 
+def decode_record(reply: object) -> Record | None:
+    """None if there is none, or it is of another version."""
+    if not isinstance(reply, bytes):
+        return None
+    fields = msgspec.json.decode(reply, type=dict)
+    return msgspec.convert(fields, Record) if fields.get("v") == _RECORD_VERSION else None
+
+
 class Place(NamedTuple):
     """After so many events of a stream, whose data have this checksum."""
 
@@ -67,6 +75,10 @@ class Records:
         key, seconds = queue.keys.durable(call_id), LONGEST_WAIT_SECONDS + self.durable_seconds
         await self._link.call(lambda: self._link.redis.set(key, msgspec.json.encode(record), ex=seconds))
 
+    async def renew(self, queue: Queue, call_id: str) -> None:
+        key, seconds = queue.keys.durable(call_id), LONGEST_WAIT_SECONDS + self.durable_seconds
+        await self._link.call(lambda: self._link.redis.expire(key, seconds, gt=True))
+
     async def find(self, call_id: str, tenant: str | None) -> tuple[Queue, Record]:
         """Another tenant's stream is not told from one that does not exist."""
         if found := await self._find_in(self._queues.known(), call_id, tenant):
@@ -80,10 +92,8 @@ class Records:
     ) -> tuple[Queue, Record] | None:
         replies = await self._link.pipeline(("GET", queue.keys.durable(call_id)) for queue in queues)
         for queue, reply in zip(queues, replies, strict=True):
-            if isinstance(reply, bytes):
-                fields = msgspec.json.decode(reply)
-                if fields["v"] == _RECORD_VERSION and fields["tenant"] == tenant:
-                    return queue, msgspec.convert(fields, Record)
+            if (record := decode_record(reply)) and record.tenant == tenant:
+                return queue, record
         self._link.raise_first_error(replies)
         return None
 

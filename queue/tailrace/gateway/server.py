@@ -14,11 +14,14 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tailrace.errors import TailraceError
 from tailrace.gateway.access import Access
+from tailrace.gateway.durable import Records
 from tailrace.gateway.exchange import OpenCalls
 from tailrace.gateway.logs import configure_logs
 from tailrace.gateway.options import GatewayOptions
 from tailrace.gateway.queues import Queues
+from tailrace.gateway.renewal import keep_renewing
 from tailrace.gateway.routes import Routes
+from tailrace.redis_io.cancellation import end_tasks
 from tailrace.safe_text import excerpt
 
 log = structlog.get_logger()
@@ -60,7 +63,11 @@ async def _serve(options: GatewayOptions, access: Access, listener: socket.socke
         host = f"[{address}]" if ":" in address else address
         with server.capture_signals():  # from before the line that a supervisor waits for
             log.info("ready", url=f"http://{host}:{port}/v1", models=models, needs_key=access.needs_key)
-            await server.serve([listener])
+            renewing = asyncio.create_task(keep_renewing(queues, Records(queues, options.durable_seconds)))
+            try:
+                await server.serve([listener])
+            finally:
+                await end_tasks(renewing)
     log.info("stopped")
 
 
