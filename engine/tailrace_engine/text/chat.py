@@ -83,7 +83,7 @@ class Chat:
             return self.text()
         messages = [self._escaped(self._shaped(message)) for message in self._messages]
         tools, arguments = self._control.everywhere.escape([self._tools, self._arguments], self._separator)
-        inputs = [messages, tools, arguments]
+        inputs: list[Any] = [messages, tools, arguments]
         text = self._apply(*inputs)
         # A template that edits a string may form a name in it. Escaping every initial prevents that, but may
         # change what else the template does, so it is used only if a trial shows that the names differ.
