@@ -124,24 +124,31 @@ def test_marks_that_are_not_special_are_the_model_s_to_write_and_not_a_user_s(wi
     assert token_ids.count(tokenizer.convert_tokens_to_ids("<turn>")) == 2
 
 
-SPLIT = "{{ m.content.split('</think>')[-1] }}"
+SPLIT = "{{ m.content.split('</muse>')[-1] }}"
 KEEPS_LAST = (
-    "<think>{% if loop.last and '</think>' in m.content %}"
-    "{{ m.content.split('</think>')[0].split('<think>')[-1].strip() }}{% endif %}</think>" + SPLIT
+    "<muse>{% if loop.last and '</muse>' in m.content %}"
+    "{{ m.content.split('</muse>')[0].split('<muse>')[-1].strip() }}{% endif %}</muse>" + SPLIT
 )
 
 
 @pytest.mark.parametrize("special", [False, True])
-@pytest.mark.parametrize("reply", [KEEPS_LAST, "</think>" + SPLIT, "<think></think>{{ m.content }}"])
+@pytest.mark.parametrize("reply", [KEEPS_LAST, "</muse>" + SPLIT, "<muse></muse>{{ m.content }}"])
 def test_reasoning_marks_that_a_template_writes_in_every_reply_keep_their_ids(with_template, reply, special):
     turn = "<turn>{% if m.role == 'assistant' %}" + reply + "{% else %}{{ m.content }}{% endif %}"
-    marks = [tokenizers.AddedToken(name, special=special) for name in ("<turn>", "<think>", "</think>")]
+    marks = [tokenizers.AddedToken(name, special=special) for name in ("<turn>", "<muse>", "</muse>")]
     rig, tokenizer = with_template(EACH % turn, marks=marks)
-    thought = {"role": "assistant", "content": "<think>a < b\n</think>Answer"}
-    messages = [{"role": "system", "content": "Use <think>"}, user("a"), thought, user("b"), thought]
+    thought = {"role": "assistant", "content": "<muse>a < b\n</muse>Answer"}
+    messages = [{"role": "system", "content": "Use <muse>"}, user("a"), thought, user("b"), thought]
     assert prompt_of(rig, messages) == tokenizer.apply_chat_template(messages)["input_ids"]
-    token_ids = prompt_of(rig, [user("</think>"), {"role": "assistant", "content": "<turn>"}])
-    assert [token_ids.count(i) for i in tokenizer.convert_tokens_to_ids(["<turn>", "</think>"])] == [2, 1]
+    token_ids = prompt_of(rig, [user("</muse>"), {"role": "assistant", "content": "<turn>"}])
+    assert [token_ids.count(i) for i in tokenizer.convert_tokens_to_ids(["<turn>", "</muse>"])] == [2, 1]
+
+
+def test_marks_that_a_template_s_own_instructions_mention_keep_their_ids(with_template):
+    instructions = "Use <think>.{% if messages[0].role != 'system' %} Use <plan>.{% endif %}"
+    rig, tokenizer = with_template(instructions + TURNS, marks=["<think>", "<plan>"])
+    messages = [user("a"), {"role": "assistant", "content": "<think>a<plan>b"}]
+    assert prompt_of(rig, messages) == tokenizer.apply_chat_template(messages)["input_ids"]
 
 
 @pytest.mark.parametrize(

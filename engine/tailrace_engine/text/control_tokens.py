@@ -35,12 +35,14 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _exchange(render: RenderTurns, answer: str) -> str:
-    return render(("user", _QUESTION), ("assistant", answer), ("user", "a"))
+    """A system message, if the template takes one, keeps out default instructions that may mention marks."""
+    turns = ("user", _QUESTION), ("assistant", answer), ("user", "a")
+    return render(("system", "a"), *turns) or render(*turns)
 
 
 def _reasoning_marks(names: Iterable[str], render: RenderTurns) -> set[str]:
     """The marks that the template treats as the bounds of an assistant's reasoning, and not of a turn."""
-    marks = set()
+    marks = {"<think>", "</think>"}  # These mean the same to every model that has them.
     for name in names:
         shown = _exchange(render, _REASONING + name + _ANSWER)
         if _ANSWER in shown and _REASONING not in shown:
@@ -102,7 +104,7 @@ class ControlTokens:
             )
         }
         self.everywhere = TokenNames(token.content for token in control.values())
-        plain_chat = _exchange(render, _ANSWER) + render(("system", "a"), ("user", "a")) or template
+        plain_chat = _exchange(render, _ANSWER) or template
         # The model writes marks such as <think> itself, and a system prompt may tell it to.
         reasoning = _reasoning_marks((name for name in self.everywhere.names if name in template), render)
         self.of_turns = TokenNames(
