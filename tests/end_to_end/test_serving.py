@@ -48,7 +48,7 @@ BAD_INPUTS = {
     "n-too-large": (with_sampling(n=9), "too_large", "n is 9, and the limit is 8"),
     "too-many-stops": (with_sampling(stop=[str(n) for n in range(100)]), "too_large", "stop"),
     "bad-priority": ({"body": {"prompt": "x"}, "priority": "high"}, "invalid_request", "priority"),
-    "later-version": ({"body": {"prompt": "x"}, "v": 2}, "unsupported", "`v`"),
+    "unknown-version": ({"body": {"prompt": "x"}, "v": "two"}, "invalid_request", "`v`"),
 }
 
 

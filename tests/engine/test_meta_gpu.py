@@ -170,8 +170,8 @@ def test_speech_is_replayed(gpu, random_whisper):  # noqa: F811
 class WaitingPool(ThreadPoolExecutor):
     """Every grammar's mask is then ready for the next step."""
 
-    def submit(self, *work):
-        wait([future := super().submit(*work)])
+    def submit(self, *work, **options):
+        wait([future := super().submit(*work, **options)])
         return future
 
 

@@ -85,7 +85,9 @@ def opener_that_calls(open):
 def claim_of(request):
     fields = encode_request(request, "id", {}).fields
     size = len(fields[b"body"])
-    return SimpleNamespace(id="id", fields=fields, size=size, prefix="", entry_id="1-0", arrival_ms=0)
+    return SimpleNamespace(
+        id="id", fields=fields, size=size, prefix="", entry_id="1-0", arrival_ms=0, tenant=""
+    )
 
 
 async def test_even_a_tiny_image_is_opened_off_the_event_loop():
