@@ -51,6 +51,10 @@ def companions(width):
 CASES = {name: combined(name) for name in WIDTHS | OPTIONS}
 CASES |= {f"{width} and all else": combined(width, *companions(width)) for width in WIDTHS}
 CASES |= {f"beam_width and {name}": combined("beam_width", name) for name in companions("beam_width")}
+CASES["beam_width and many endings"] = combined("beam_width", "stop_token_ids") | {
+    "max_tokens": 2,
+    "min_tokens": 1,
+}
 CASES["all but a width"] = combined(*OPTIONS)
 
 PAST_A_LIMIT = {
