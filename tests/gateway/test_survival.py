@@ -151,7 +151,7 @@ def test_a_durable_streams_record_lasts_as_long_as_its_request(site, http, stack
     running_id, _ = first_events(http, DURABLE, 1)
     stack.callback(http.delete, f"/v1/streams/{running_id}")
     ended_id, _ = first_events(http, DURABLE | {"max_tokens": 1})
-    running, ended, expired = map(QueueKeys(queue="stand-in").durable, (running_id, ended_id, "0" * 32))
+    running, ended, expired = map(QueueKeys(queue="stand-in").durable, (running_id, ended_id, "f" * 32))
     site.call("COPY", ended, expired)
     for key in waiting, running, ended, expired:
         site.call("EXPIRE", key, 600)  # as after a day
