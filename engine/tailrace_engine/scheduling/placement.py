@@ -98,9 +98,9 @@ class Placement:
 
         One that this step copies a block from is passed over, because that block must not change hands yet.
         """
-        sources, place = {source for source, _ in self.plan.copies}, claimant.urgency()[:-1]
+        sources, place = {source for source, _ in self.plan.copies}, claimant.group_urgency()
         for other in reversed(self.running):
-            if other.urgency()[:-1] < place:
+            if other.group_urgency() < place:
                 break
             if other.awaits_siblings and sources.isdisjoint(other.blocks):
                 return other

@@ -84,23 +84,23 @@ class Scheduler:
         """A group that has begun gets its rows before any later one, so its sequences run together.
 
         If it cannot have them all, its beams take turns in those that it has. So it never waits for an
-        unrelated sequence to end, and never holds rows that it does not use.
+        unrelated sequence to end.
         """
         if not self.waiting:
             return
         placement, place = self._placement, 0
         running_groups = {sequence.group for sequence in self.running}
-        kept = Counter({s.urgency()[:-1]: s.forks_to_come for s in self.running if s.forks_to_come})  # rows
+        kept = Counter({s.group_urgency(): s.forks_to_come for s in self.running if s.forks_to_come})
         while self._budget.tokens and place < len(self.waiting):
             sequence = self.waiting[place]
-            group = sequence.urgency()[:-1]
+            group = sequence.group_urgency()
             if not sequence.can_start:
                 if sequence.group in running_groups:
                     kept[group] += 1
                 place += 1
-            elif len(placement.free_rows) > sum(kept[g] for g in kept if g < group) and placement.admit(
-                sequence
-            ):
+                continue
+            kept_ahead = sum(rows for other, rows in kept.items() if other < group)
+            if len(placement.free_rows) > kept_ahead and placement.admit(sequence):
                 running_groups.add(sequence.group)
                 if sequence.forks_to_come:
                     kept[group] += sequence.forks_to_come

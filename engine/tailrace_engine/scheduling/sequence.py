@@ -102,6 +102,10 @@ class Sequence:
         """Lower runs sooner and is preempted later. A group's sequences stay together in this order."""
         return self.request.priority, self.request.arrival_ms, self.group, self.number
 
+    def group_urgency(self) -> tuple[int, int, int]:
+        """The part of `urgency` that its whole group shares."""
+        return self.urgency()[:-1]
+
     def hash_blocks(self, count: int, block_size: int) -> list[bytes]:
         """The chained hashes of at least the first `count` blocks."""
         if self.salts is None:
