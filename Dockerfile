@@ -3,10 +3,10 @@
 ARG BASE_IMAGE=python:3.12-slim
 
 FROM ${BASE_IMAGE} AS base
-# A new volume on /cache takes its owner from the image.
+# A new volume on /cache or /var/lib/tailrace takes its owner from the image.
 RUN python3 -m venv /opt/tailrace \
     && useradd --uid 10001 --user-group --home-dir /cache --no-create-home tailrace \
-    && install -d -o tailrace -g tailrace /cache
+    && install -d -o tailrace -g tailrace /cache /var/lib/tailrace
 ENV PATH=/opt/tailrace/bin:$PATH \
     PIP_NO_CACHE_DIR=1 \
     PIP_DISABLE_PIP_VERSION_CHECK=1 \

@@ -1,8 +1,8 @@
-# See docs/deployment.md. It needs REDIS_PASSWORD and GATEWAY_API_KEY, which may be in a file `.env`.
+# See docs/deployment.md. It needs REDIS_PASSWORD and GATEWAY_API_KEY, which scripts/compose puts in `.env`.
 name: tailrace
 
-x-redis-password: &redis-password ${REDIS_PASSWORD:?set it in .env to the output of openssl rand -hex 24}
-x-redis-url: &redis-url redis://:${REDIS_PASSWORD:?}@redis:6379
+x-redis-password: &redis-password ${REDIS_PASSWORD:?start with scripts/compose up, which generates it}
+x-redis-url: &redis-url redis://:${REDIS_PASSWORD:?start with scripts/compose up, which generates it}@redis:6379
 
 x-tailrace: &tailrace
   pull_policy: build
@@ -45,11 +45,9 @@ x-worker: &worker
     default:
       aliases: [workers] # resolves to every worker of any kind, for Prometheus
   healthcheck:
-    test:
-      - CMD
-      - python
-      - -c
-      - from http.client import HTTPConnection as C; c = C('127.0.0.1:9400'); c.request('GET', '/readyz'); exit(c.getresponse().status != 200)
+    test: # Podman splits the arguments of a plain CMD at their spaces, so every check goes through the shell.
+      - CMD-SHELL
+      - python -c "from http.client import HTTPConnection as C; c = C('127.0.0.1:9400'); c.request('GET', '/readyz'); exit(c.getresponse().status != 200)"
     interval: 10s
     timeout: 5s
     start_period: 30m # for the first download
@@ -61,6 +59,16 @@ x-gpu-worker: &gpu-worker
   environment:
     <<: *worker-environment
     TAILRACE_DEVICE: cuda
+
+x-stage: &stage
+  build: {context: ., target: cpu}
+  profiles: [split]
+  stop_grace_period: 30s
+  entrypoint: [torchrun, --nnodes=2, --master-addr=stage0, --master-port=29500]
+  environment:
+    <<: *worker-environment
+    TAILRACE_THREADS: ${WORKER_THREADS:-2}
+    TAILRACE_PIPELINE_PARALLEL: "2"
 
 services:
   redis:
@@ -96,16 +104,16 @@ services:
       TAILRACE_QUEUE: default
       TAILRACE_HOST: 0.0.0.0
       TAILRACE_PORT: "8000"
-      TAILRACE_API_KEY: default:${GATEWAY_API_KEY:?set it in .env to the output of openssl rand -hex 24}
+      TAILRACE_API_KEY: default:${GATEWAY_API_KEY:?start with scripts/compose up, which generates it}
       TAILRACE_DRAIN_SECONDS: "25"
+      TAILRACE_STORAGE: /var/lib/tailrace
+    volumes: ["storage:/var/lib/tailrace"]
     ports: ["127.0.0.1:${GATEWAY_PORT:-8000}:8000"]
     stop_grace_period: 35s
     healthcheck:
       test:
-        - CMD
-        - python
-        - -c
-        - from http.client import HTTPConnection as C; c = C('127.0.0.1:8000'); c.request('GET', '/readyz'); exit(c.getresponse().status != 200)
+        - CMD-SHELL
+        - python -c "from http.client import HTTPConnection as C; c = C('127.0.0.1:8000'); c.request('GET', '/readyz'); exit(c.getresponse().status != 200)"
       interval: 10s
       timeout: 5s
       start_period: 30s
@@ -125,6 +133,19 @@ services:
       resources:
         reservations:
           devices: [{driver: nvidia, device_ids: ["1"], capabilities: [gpu]}]
+
+  # The first stage is the worker. Compose stops it before the second, which it needs for its drain.
+  stage0:
+    <<: [*stage, *worker]
+    command: [--node-rank=0, -m, tailrace, worker]
+    depends_on:
+      redis: {condition: service_healthy}
+      stage1: {condition: service_started}
+
+  stage1:
+    <<: [*stage, *tailrace]
+    command: [--node-rank=1, -m, tailrace, worker]
+    volumes: ["cache:/cache"]
 
   prometheus:
     image: prom/prometheus:v3.5.0
@@ -160,3 +181,4 @@ volumes:
   cache:
   prometheus:
   redis:
+  storage:

@@ -6,7 +6,6 @@ import time
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,27 +15,14 @@ from benchmarks.report import describe_machine
 from benchmarks.targets.through_redis import start_worker
 from benchmarks.workloads import Job
 from tailrace import AsyncClient, TailraceError
-from tailrace.private_redis import PrivateRedis
-from tailrace_engine.checkpoint import resolve
-from tailrace_worker.command import DEFAULT_ENGINE_OPTIONS, EngineOptions
-
-
-def save_random_adapter(model: str, folder: Path, seed: int = 0, **options: Any) -> Any:
-    """Has PEFT make and save it, with `options` for its `LoraConfig`. Returns PEFT's model."""
-    import torch
-    from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM
-
-    base: Any = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    torch.manual_seed(seed)
-    settings: dict[str, Any] = {"target_modules": "all-linear", "init_lora_weights": False} | options
-    adapted = get_peft_model(base, LoraConfig(**settings))
-    adapted.save_pretrained(str(folder))
-    return adapted.eval()
+from tailrace.redis_io.private_redis import PrivateRedis
+from tailrace_engine.checkpoint.files import resolve
+from tailrace_worker.cli.worker import DEFAULT_ENGINE_OPTIONS, EngineOptions
+from tests.support.checkpoints import save_random_adapter
 
 
 async def tokens_per_second(client: AsyncClient, jobs: list[Job], names: list[str] | list[None]) -> float:
-    """The requests take the names in turn."""
+    """Serve the jobs, each on the next adapter of `names` in rotation. None is the base model."""
     requests = [replace(job.request({}), lora=names[n % len(names)]) for n, job in enumerate(jobs)]
     started = time.perf_counter()
     results = await asyncio.gather(*map(client.result, await client.submit_many(requests)))
@@ -87,11 +73,11 @@ async def benchmark(
     workload
         A named workload, or a JSONL file.
     adapters
-        How many share the batch.
+        How many adapters share the batch.
     rank
-        Of each adapter, which covers every linear module of every layer.
+        The rank of each adapter, which covers every linear module of every layer.
     repeats
-        Rounds on each side.
+        How many rounds to run on the base model, and as many on the adapters.
     """
     checkpoint = resolve(engine.model, engine.revision)
     tokens = workloads.ordinary_tokens(checkpoint.read_json("config.json")["vocab_size"])
@@ -104,7 +90,7 @@ async def benchmark(
         ratios = []
         for jobs in workloads.rounds(workload, tokens, range(1, 1 + repeats)):
             base = await tokens_per_second(client, jobs, [None])
-            adapted = await tokens_per_second(client, jobs, names)  # an adapter shares no cached block
+            adapted = await tokens_per_second(client, jobs, names)  # Adapters share no cached blocks.
             ratios.append(adapted / base)
             print(f"tokens/s: base {base:.1f}, adapters {adapted:.1f}", flush=True)
         print(f"adapters keep {statistics.median(ratios):.2f} of the base model's throughput")

@@ -14,8 +14,8 @@ import msgspec
 from benchmarks.command_line import Positive, run_command
 from benchmarks.stand_in_worker import PROMPT_TOKENS
 from tailrace import TailraceError
-from tailrace.keys import QueueKeys
 from tailrace.redis_io.connection import connect
+from tailrace.redis_io.keys import QueueKeys
 from tests.support.checkpoints import save_random_llama
 from tests.support.raw_queue import token_request
 from tests.support.redis import RedisServer
@@ -70,7 +70,7 @@ async def benchmark(
         model = str(save_random_llama(stack.enter_context(tempfile.TemporaryDirectory())))
         url = stack.enter_context(RedisServer()).url
         redis = await stack.enter_async_context(aclosing(connect(url)))
-        stack.enter_context(redirect_stderr(StringIO()))  # a worker's log, as it is closed
+        stack.enter_context(redirect_stderr(StringIO()))  # Closing a worker prints its log.
         options = {
             "stand_in_step_seconds": STEP_SECONDS,
             "max_seqs": SLOTS,

@@ -9,7 +9,7 @@ from benchmarks.command_line import run_command
 from benchmarks.report import Report, Row, markdown_table
 from tailrace import TailraceError
 
-_WIDTH, _MARGIN, _BAR_START, _LONGEST_BAR, _LINE = 720, 16, 180, 460, 22
+_MARGIN, _LONGEST_BAR, _FIGURE, _LINE, _LETTER = 16, 460, 80, 22, 7
 _OURS, _PEER = "#1f6feb", "#9aa4af"
 
 
@@ -38,7 +38,8 @@ def _text(x: float, y: int, words: str, attributes: str = "") -> str:
 
 
 def draw(report: Report) -> str:
-    y = _MARGIN + 12
+    bar_start = 2 * _MARGIN + _LETTER * max(len(row.target) for row in report.rows)
+    width, y = bar_start + _LONGEST_BAR + _FIGURE, _MARGIN + 12
     parts = [
         _text(_MARGIN, y, "Output tokens per second, each workload on its own scale", 'font-size="16"'),
         _text(_MARGIN, y := y + _LINE, f"{report.model} on {report.machine}", 'fill="#59636e"'),
@@ -52,13 +53,13 @@ def draw(report: Report) -> str:
             length = _LONGEST_BAR * speed / fastest
             colour = _OURS if row.target.startswith("tailrace") else _PEER
             parts += [
-                _text(_BAR_START - 8, y, row.target, 'text-anchor="end"'),
-                f'<rect x="{_BAR_START}" y="{y - 13}" width="{length:.1f}" height="16" fill="{colour}"/>',
-                _text(_BAR_START + length + 6, y, f"{speed:.1f}"),
+                _text(bar_start - 8, y, row.target, 'text-anchor="end"'),
+                f'<rect x="{bar_start}" y="{y - 13}" width="{length:.1f}" height="16" fill="{colour}"/>',
+                _text(bar_start + length + 6, y, f"{speed:.1f}"),
             ]
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{y + _MARGIN}" '
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{y + _MARGIN}" '
             'font-family="sans-serif" font-size="13" fill="#1f2328">',
             '<rect width="100%" height="100%" fill="white"/>',
             *parts,

@@ -7,12 +7,12 @@ from typing import Any
 
 from benchmarks.command_line import Positive, run_command
 from benchmarks.report import describe_machine
-from tailrace.consumer import Commit, Consumer, QueuePolicy, Room
-from tailrace.keys import QueueKeys
-from tailrace.messages import Result, Usage
-from tailrace.presence import WorkerInfo
+from tailrace.consumer import Capacity, Commit, Consumer, QueuePolicy
+from tailrace.control.status import WorkerInfo
 from tailrace.redis_io.connection import connect
-from tailrace.wire.envelope import WireLimits
+from tailrace.redis_io.keys import QueueKeys
+from tailrace.wire.messages import Result, Usage
+from tailrace.wire.requests import WireLimits
 from tests.support.redis import RedisServer
 
 WORKERS, AFFINITIES, ROUNDS = 4, 64, 5
@@ -28,12 +28,12 @@ class Case:
         self.microseconds: list[float] = []
         self._redis, self._random = redis, random.Random(0)
         self._keys = QueueKeys(queue=f"{waiting}-{tenants}-{has_affinity}")
-        # Each worker is as full as the others, so none waits for another; their offers must outlast a round.
+        # The workers are equally loaded, so none defers to another. Their load reports must outlast a round.
         policy = QueuePolicy(affinity_seconds=600)
         self.consumers = [Consumer(url, self._keys, policy, WireLimits()) for _ in range(WORKERS)]
 
     async def add(self, count: int) -> None:
-        """Returns once they are indexed."""
+        """Add requests, and return once a claim has indexed them."""
         async with self._redis.pipeline(transaction=False) as pipeline:
             for _ in range(count):
                 fields = {"json": '{"prompt":"hello"}', "tenant": self._random.randrange(self.tenants)}
@@ -42,14 +42,14 @@ class Case:
                 pipeline.xadd(self._keys.requests, fields)
             await pipeline.execute()
         for consumer in self.consumers:
-            while (await consumer.claim(WORKER, Room(running=1))).more:
+            while (await consumer.claim(WORKER, Capacity(running=1))).more:
                 pass
 
     async def measure(self, claims: int) -> None:
         for _ in range(claims):
             consumer = self._random.choice(self.consumers)
             before = await self._script_microseconds()
-            [claim] = (await consumer.claim(WORKER, Room(slots=1, tokens=1))).claims
+            [claim] = (await consumer.claim(WORKER, Capacity(slots=1, tokens=1))).claims
             self.microseconds.append(await self._script_microseconds() - before)
             await consumer.commit([Commit(claim, "finish", LAST, tokens=200)])
             await self.add(1)

@@ -1,4 +1,4 @@
-"""Makes a benchmark's function its command."""
+"""Runs a benchmark's function as a command."""
 
 import inspect
 import signal
@@ -15,8 +15,8 @@ Positive = Annotated[int, Parameter(validator=validators.Number(gte=1))]
 
 
 def run_command(function: Callable[..., Any]) -> None:
-    """A signal unwinds it as Ctrl-C does, so its processes end, and an expected error is one message."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts ignoring it
+    """Any stop signal unwinds `function`, so that its child processes end. Expected errors print one line."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores SIGINT.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     app = App(default_command=function, default_parameter=Parameter(negative_iterable=()), version_flags=())

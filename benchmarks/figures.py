@@ -1,4 +1,4 @@
-"""From the moments at which tokens arrived to a round's figures."""
+"""Computes a round's throughput and latencies from the times at which its tokens arrived."""
 
 import statistics
 import time
@@ -68,7 +68,7 @@ def summarize(jobs: list[Job], traces: list[Trace], sampling: dict[str, Any]) ->
 
 
 def median_of(rounds: list[Figures]) -> Figures:
-    """Each figure's own median. Counts stay whole."""
+    """Take the median of each figure separately. Counts stay whole numbers."""
     columns: Any = zip(*map(msgspec.structs.astuple, rounds), strict=True)
     return Figures(*(type(column[0])(statistics.median(column)) for column in columns))
 

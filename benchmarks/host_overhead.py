@@ -1,4 +1,4 @@
-"""What the host code costs: the real client, Redis, worker, text layer and scheduler, on a STAND-IN model."""
+"""What the host code costs: the real client, Redis, worker, frontend and scheduler, on a STAND-IN model."""
 
 import asyncio
 import time
@@ -15,9 +15,9 @@ from benchmarks.processes import Child, NewProcesses
 from benchmarks.targets.through_redis import stream_all
 from benchmarks.workloads import Job, Shape, generate
 from tailrace import AsyncClient
-from tailrace.keys import CONSUMER_GROUP, QueueKeys
-from tailrace.private_redis import PrivateRedis
 from tailrace.redis_io.connection import connect
+from tailrace.redis_io.keys import CONSUMER_GROUP, QueueKeys
+from tailrace.redis_io.private_redis import PrivateRedis
 from tailrace_engine.config import DEFAULT_MODEL
 
 _SHORT_JOB_TOKENS = 32
@@ -52,7 +52,7 @@ async def streaming(rig: Rig, tokens_each: int, repeats: int) -> None:
 
 
 async def idle_first_token(rig: Rig, trips: int) -> None:
-    """The two are timed in turn, each after a pause in which every process goes back to waiting."""
+    """Time a first token and a bare Redis round trip in turn, each after every process has gone idle."""
     bare, first_token = [], []
     for number, job in enumerate(rig.jobs(trips, 1, seed=0)):
         await asyncio.sleep(0.005)

@@ -18,7 +18,7 @@ WANTED_GAIN = 5
 
 
 async def first_token(client: AsyncClient, worker: str, prompt: list[int]) -> tuple[float, object, int]:
-    """Seconds from submitting, the token with its logprobs, and how much of the prompt was not computed."""
+    """Return the seconds to the first token, that token with its logprobs, and the cached token count."""
     await client.call("resume", worker=worker)
     request = Request(prompt_token_ids=prompt, sampling=Sampling(temperature=0, max_tokens=1, logprobs=5))
     started = time.perf_counter()
@@ -53,7 +53,7 @@ async def benchmark(
         await client.call("pause")
 
         async def saved_all(worker: WorkerProcess, prompts: int) -> None:
-            """Or the next timing would share the cores with those saves."""
+            """Saves must finish first, or the next timing would share the cores with them."""
             whole = prompts * (prompt_tokens - prompt_tokens % 16)
             await eventually(lambda: scrape(worker.url)["kv_store_saved_tokens_total"] >= whole)
 

@@ -15,13 +15,14 @@ from benchmarks.figures import summarize
 from benchmarks.report import describe_machine
 from benchmarks.targets.through_redis import through_redis
 from tailrace_engine import EngineConfig
-from tailrace_engine.checkpoint import resolve
+from tailrace_engine.checkpoint.files import resolve
 from tailrace_engine.config import DEFAULT_MODEL
-from tailrace_engine.parallel.split import Share, split_model
-from tailrace_engine.parallel.stage import load_share
-from tailrace_kernels.reference import ReferenceKernels
+from tailrace_engine.layers.loader import ModelShard
+from tailrace_engine.parallel.sharding import load_shard, split_model
+from tailrace_kernels.quantization import Matrix, stack_widened
+from tailrace_kernels.reference.backend import ReferenceKernels
 
-_RANK_MODULES = {"tailrace_worker.core_main", "tailrace_engine.parallel.processes"}
+_RANK_MODULES = {"tailrace_worker.core.main", "tailrace_engine.parallel.processes"}
 
 
 class _CountingKernels(ReferenceKernels):
@@ -29,14 +30,15 @@ class _CountingKernels(ReferenceKernels):
 
     packed_bytes = 0
 
-    def pack(self, weight: torch.Tensor) -> torch.Tensor:
+    def pack(self, *parts: Matrix) -> torch.Tensor:
+        weight = stack_widened(parts)
         self.packed_bytes += weight.nbytes
         return weight
 
 
-def weight_bytes(folder: Path, share: Share) -> int:
+def weight_bytes(folder: Path, shard: ModelShard) -> int:
     kernels = _CountingKernels(torch.device("cpu"), torch.float32)
-    load_share(folder, kernels, 1, share, None)
+    load_shard(folder, kernels, 1, shard, None)
     return kernels.packed_bytes
 
 
@@ -64,9 +66,10 @@ async def benchmark(
     folder = Path(checkpoint.folder)
     total = weight_bytes(folder, split_model(folder, whole)[0])
     print(f"{checkpoint.name} on {describe_machine()}")
-    for share in split_model(folder, split):
-        layers = f"layers {share.layers[0]} to {share.layers[-1]}"
-        print(f"stage {share.stage}: {layers}, {weight_bytes(folder, share) / total:.1%} of the weights")
+    for shard in split_model(folder, split):
+        assert shard.layers is not None
+        layers = f"layers {shard.layers[0]} to {shard.layers[-1]}"
+        print(f"stage {shard.stage}: {layers}, {weight_bytes(folder, shard) / total:.1%} of the weights")
 
     tokens = workloads.ordinary_tokens(checkpoint.read_json("config.json")["vocab_size"])
     ratios = []

@@ -24,6 +24,11 @@ _STOP_SECONDS = 15
 _SAMPLE_SECONDS = 0.5
 
 
+def search_path() -> str:
+    """A PYTHONPATH with which a child finds `benchmarks`."""
+    return os.pathsep.join(filter(None, [str(_REPOSITORY), os.environ.get("PYTHONPATH")]))
+
+
 class Child:
     """A command in a session of its own. Leaving the block ends it and all that it started."""
 
@@ -44,13 +49,12 @@ class Child:
 
     @classmethod
     def module(cls, name: str, *arguments: str, environment: Mapping[str, str] | None = None) -> Self:
-        search_path = os.pathsep.join(filter(None, [str(_REPOSITORY), os.environ.get("PYTHONPATH")]))
         return cls(
-            [sys.executable, "-m", name, *arguments], {**(environment or {}), "PYTHONPATH": search_path}
+            [sys.executable, "-m", name, *arguments], {**(environment or {}), "PYTHONPATH": search_path()}
         )
 
     async def unless_it_exits(self, work: Coroutine[Any, Any, T]) -> T:
-        """The result of `work`, or the command's last words if it exits first."""
+        """Return the result of `work`, or raise with the end of the command's log if it exits first."""
         task = asyncio.create_task(work)
         try:
             while not (await asyncio.wait([task], timeout=0.2))[0]:
@@ -77,7 +81,7 @@ class Child:
                 self._process.wait(_STOP_SECONDS)
         finally:
             self._signal_group(signal.SIGKILL)
-            for process in descendants:  # some start sessions of their own
+            for process in descendants:  # A descendant in its own session escapes the group's signal.
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             self._process.wait()

@@ -1,21 +1,31 @@
-"""What a streamed token costs Redis: CPU, network, append-only file and memory. The model is SIMULATED."""
+"""What a token costs Redis: CPU, network, append-only file and memory. The model is SIMULATED."""
 
 from contextlib import aclosing
-from typing import Any
+from typing import Any, Literal
 
 from benchmarks.command_line import Positive, run_command
 from benchmarks.report import describe_machine
 from benchmarks.steady_fleet import POLL_SECONDS, SteadyFleet
 from tailrace import TailraceError
-from tailrace.keys import QueueKeys
-from tailrace.private_redis import PrivateRedis
 from tailrace.redis_io.connection import connect
+from tailrace.redis_io.keys import QueueKeys
+from tailrace.redis_io.private_redis import PrivateRedis
 from tailrace_engine.config import DEFAULT_MODEL
 
 KEYS = QueueKeys()
-# As in compose.yaml, but never rewritten, so that the file's growth is what was written.
+# The append-only file is set up as in compose.yaml but never rewritten, so its growth is what was written.
 PERSISTENCE = ("appendonly yes", "auto-aof-rewrite-percentage 0")
 SAMPLED_REQUESTS = 32
+
+
+async def fill(fleet: SteadyFleet, readers: int, *, streams: bool) -> None:
+    """Return once every reader is past its first, shorter request, and none has one of the other kind."""
+    fleet.streams = streams
+    earlier = set(fleet.in_flight)
+    if not earlier:
+        fleet.add_readers(readers)
+    while earlier & fleet.in_flight or len(fleet.ended) < readers:
+        await fleet.run_for(POLL_SECONDS)
 
 
 async def traffic(fleet: SteadyFleet, redis: Any, seconds: float) -> str:
@@ -38,7 +48,7 @@ async def traffic(fleet: SteadyFleet, redis: Any, seconds: float) -> str:
 
 
 async def memory(fleet: SteadyFleet, redis: Any, output: int) -> str:
-    """A running request is read in one transaction, and skipped if it has just ended."""
+    """Measure each running request's keys in one transaction, and skip a request that has just ended."""
 
     async def sizes(request_id: str) -> list[int | None]:
         async with redis.pipeline(transaction=True) as pipeline:
@@ -71,6 +81,7 @@ async def benchmark(
     *,
     model: str = DEFAULT_MODEL,
     workers: tuple[Positive, ...] = (1, 8),
+    output: tuple[Literal["streamed", "unstreamed"], ...] = ("streamed", "unstreamed"),
     sequences: Positive = 128,
     step_ms: Positive = 25,
     prompt_tokens: Positive = 512,
@@ -78,7 +89,7 @@ async def benchmark(
     window_ms: Positive = 8000,
     redis_server: str | None = None,
 ) -> None:
-    """Keep workers full, stream every token to a reader, and divide what Redis counts by the tokens.
+    """Keep workers full, read every token, and divide what Redis counts by the tokens.
 
     Parameters
     ----------
@@ -87,7 +98,7 @@ async def benchmark(
     sequences
         Each worker's batch.
     step_ms
-        A lone worker's step. It is multiplied by the size of the fleet, so that one host keeps up.
+        Each worker's step. Check in the tokens a second that the host keeps up.
     redis_server
         The server's program.
     """
@@ -97,7 +108,7 @@ async def benchmark(
             fleet = SteadyFleet(
                 server.url,
                 model,
-                step_seconds=count * step_ms / 1000,
+                step_seconds=step_ms / 1000,
                 sequences=sequences,
                 prompt=prompt_tokens,
                 output=output_tokens,
@@ -105,13 +116,13 @@ async def benchmark(
             async with fleet, aclosing(connect(server.url)) as redis:
                 for _ in range(count):
                     await fleet.add_worker()
-                fleet.add_readers(count * sequences)
-                while len(fleet.running) + len(fleet.ended) < count * sequences:
-                    await fleet.run_for(POLL_SECONDS)
-                await fleet.run_for(window_ms / 8000)
-                print(f"fleet of {count}: {await traffic(fleet, redis, window_ms / 1000)}", flush=True)
-                if place == 0:
-                    print(f"memory: {await memory(fleet, redis, output_tokens)}", flush=True)
+                for kind in output:
+                    await fill(fleet, count * sequences, streams=kind == "streamed")
+                    await fleet.run_for(window_ms / 8000)
+                    cost = await traffic(fleet, redis, window_ms / 1000)
+                    print(f"fleet of {count}, {kind}: {cost}", flush=True)
+                    if place == 0 and fleet.streams:
+                        print(f"memory: {await memory(fleet, redis, output_tokens)}", flush=True)
 
 
 if __name__ == "__main__":

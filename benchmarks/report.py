@@ -9,10 +9,11 @@ from typing import Any
 import msgspec
 
 from benchmarks.figures import Figures
+from tailrace import TailraceError
 
 
 class Row(msgspec.Struct):
-    """Start-up and memory are nil for a server that the benchmark did not start."""
+    """Start-up time and memory are None for a server that the benchmark did not start."""
 
     workload: str
     target: str
@@ -36,6 +37,15 @@ class Report(msgspec.Struct, kw_only=True):
         for row in self.rows:
             groups.setdefault(row.workload, []).append(row)
         return groups
+
+
+def write_json(output: Path | None, results: object) -> None:
+    """A benchmark also calls this before its long run, so that a bad path fails early."""
+    try:
+        if output:
+            output.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
+    except OSError as error:
+        raise TailraceError(f"cannot write {output}: {error.strerror}") from error
 
 
 def describe_machine() -> str:

@@ -12,10 +12,11 @@ from benchmarks.targets.through_redis import through_redis
 from benchmarks.workloads import Job, Shape
 from tailrace import Request
 from tailrace_engine import EngineConfig
-from tailrace_engine.checkpoint import Checkpoint, resolve
-from tailrace_engine.core import EngineCore
-from tailrace_engine.text_layer import TextLayer
-from tailrace_worker.command import DEFAULT_ENGINE_OPTIONS, EngineOptions
+from tailrace_engine.checkpoint.files import Checkpoint, resolve
+from tailrace_engine.core.engine_core import EngineCore
+from tailrace_engine.frontend.input_processor import Frontend
+from tailrace_engine.startup import start_core, start_frontend
+from tailrace_worker.cli.worker import DEFAULT_ENGINE_OPTIONS, EngineOptions
 from tests.support.stand_in import stand_in_core
 
 Part = Literal["parallel", "options", "text"]
@@ -30,9 +31,9 @@ _SHORT, _LONG, _WINDOW = 400, 4000, 200
 _STOPS = ["\n\nThe end", "</answer>", "Observation:", "### User"]
 
 
-def text_seconds_by_token(text: TextLayer, core: EngineCore, request: Request) -> list[float]:
-    """Run a request alone, and time the text layer's part of each step."""
-    generation = text.open(request, core.info, seed=0, priority=0, arrival_ms=0, progress=[])
+def text_seconds_by_token(frontend: Frontend, core: EngineCore, request: Request) -> list[float]:
+    """Run a request alone, and time the frontend's part of each step."""
+    generation = frontend.process_inputs(request, core.info, seed=0, priority=0, arrival_ms=0, progress=[])
     assert generation.core_request is not None
     core.add(generation.core_request)
     seconds = []
@@ -40,16 +41,18 @@ def text_seconds_by_token(text: TextLayer, core: EngineCore, request: Request) -
         step = core.step()
         started = time.perf_counter()
         for update in step.updates:
-            generation.absorb(update, step, core)
-        generation.take()
+            generation.process_output(update, step, core)
+        generation.take_output()
         seconds.append(time.perf_counter() - started)
     return seconds
 
 
 def parallel_samples(checkpoint: Checkpoint, config: EngineConfig, tokens: range, prompt_tokens: int) -> None:
-    core = EngineCore(checkpoint, config)
+    core = start_core(checkpoint, config)
     (job,) = workloads.generate(Shape(1, (prompt_tokens,) * 2, (_SAMPLE_TOKENS,) * 2), tokens, seed=0)
-    text_seconds_by_token(TextLayer(checkpoint, config), core, job.request({"n": _SAMPLES, "temperature": 1}))
+    text_seconds_by_token(
+        start_frontend(checkpoint, config), core, job.request({"n": _SAMPLES, "temperature": 1})
+    )
     computed = core.load().computed_tokens
     decoded = _SAMPLES * (_SAMPLE_TOKENS - 1)  # a sample's last token is never fed back
     print(
@@ -76,10 +79,10 @@ async def option_costs(config: EngineConfig, tokens: range, workload: str, repea
 
 def text_costs(checkpoint: Checkpoint, repeats: int) -> None:
     config = stand_in_config(checkpoint.folder, sequences=1)
-    text, core = TextLayer(checkpoint, config), stand_in_core(checkpoint, config)
+    frontend, core = start_frontend(checkpoint, config), stand_in_core(checkpoint, config)
     request = Job(list(PROMPT_TOKENS[:16]), _LONG).request({"stop": _STOPS})
-    text_seconds_by_token(text, core, request)  # fills the tokenizer's cache
-    runs = [text_seconds_by_token(text, core, request) for _ in range(3 * repeats)]
+    text_seconds_by_token(frontend, core, request)  # fills the tokenizer's cache
+    runs = [text_seconds_by_token(frontend, core, request) for _ in range(3 * repeats)]
     short, long = (
         median(seconds for run in runs for seconds in run[length - _WINDOW : length])
         for length in (_SHORT, _LONG)
@@ -101,7 +104,7 @@ async def benchmark(
     """Measure what sampling options cost. `--part` is repeatable."""
     checkpoint = resolve(engine.model, engine.revision)
     tokens = workloads.ordinary_tokens(checkpoint.read_json("config.json")["vocab_size"])
-    if "options" in part:  # first, while this process holds no model and no kernel threads
+    if "options" in part:  # This runs first, before this process has a model or kernel threads.
         await option_costs(engine, tokens, workload, repeats)
     if "text" in part:
         text_costs(checkpoint, repeats)

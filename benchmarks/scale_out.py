@@ -18,12 +18,12 @@ from benchmarks.steady_fleet import POLL_SECONDS, SteadyFleet, ready_worker
 from benchmarks.targets.through_redis import stream_all
 from benchmarks.workloads import WARM_UP, Shape, generate, ordinary_tokens
 from tailrace import AsyncClient, TailraceError
-from tailrace.private_redis import PrivateRedis
-from tailrace_engine.checkpoint import resolve
+from tailrace.redis_io.private_redis import PrivateRedis
+from tailrace_engine.checkpoint.files import resolve
 from tailrace_engine.config import DEFAULT_MODEL
 
 SIMULATED_PROMPT_TOKENS, SIMULATED_OUTPUT_TOKENS = 64, 32
-REAL_TOKENS = (16, 48)  # of a prompt, and of an output
+REAL_TOKENS = (16, 48)  # (prompt tokens, output tokens)
 
 
 async def simulated(model: str, workers: int, step_seconds: float, sequences: int, seconds: float) -> None:
@@ -60,7 +60,7 @@ async def simulated(model: str, workers: int, step_seconds: float, sequences: in
 
 
 async def join_seconds(fleet: SteadyFleet, name: str) -> float:
-    """From the worker's `ready` line to its first token for a request that was waiting by then."""
+    """Time from a worker's `ready` log line to its first token for a request that was already waiting."""
     ready_ms = 1000 * datetime.fromisoformat(fleet.workers[name].logged("ready")[0]["timestamp"]).timestamp()
     while not (
         served := [
@@ -146,9 +146,9 @@ async def benchmark(
     window_ms
         How long each size of the simulated fleet is timed.
     requests
-        In each burst for real weights.
+        Requests in each burst, with real weights.
     repeats
-        Pairs of bursts for real weights.
+        Pairs of bursts, with real weights.
     """
     print(describe_machine())
     if "simulated" in part:

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import shlex
 import sys
 import time
 from collections.abc import Callable
@@ -18,17 +19,19 @@ from benchmarks import workloads
 from benchmarks.command_line import Positive, run_command
 from benchmarks.figures import median_of, summarize
 from benchmarks.processes import NewProcesses
-from benchmarks.report import Report, Row, describe_machine, markdown_table
+from benchmarks.report import Report, Row, describe_machine, markdown_table, write_json
 from benchmarks.targets import Send
 from benchmarks.targets.bare_engine import bare_engine
 from benchmarks.targets.openai_server import openai_server
+from benchmarks.targets.script import generating_script
+from benchmarks.targets.spec import OUR_KINDS, TargetSpec
 from benchmarks.targets.through_gateway import through_gateway
 from benchmarks.targets.through_redis import through_redis
 from benchmarks.workloads import Job
 from tailrace import TailraceError
 from tailrace_engine import EngineConfig
-from tailrace_engine.checkpoint import resolve
-from tailrace_worker.command import DEFAULT_ENGINE_OPTIONS, EngineOptions
+from tailrace_engine.checkpoint.files import resolve
+from tailrace_worker.cli.worker import DEFAULT_ENGINE_OPTIONS, EngineOptions
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,16 @@ class Plan:
 
 
 def parse_target(text: str, config: EngineConfig, api_key: str | None) -> Target:
-    if ours := {"redis": through_redis, "gateway": through_gateway, "engine": bare_engine}.get(text):
-        return Target(f"tailrace-{text}", partial(ours, config))
-    name, _, server = text.partition("=")
-    url, _, command = server.strip().partition(" ")
-    if not name or not url.startswith(("http://", "https://")):
-        kinds = "redis, gateway, engine, NAME=URL or 'NAME=URL COMMAND'"
-        raise TailraceError(f"--target must be {kinds}, not {text!r}")
-    return Target(name, partial(openai_server, url, command, api_key), is_started_here=bool(command))
+    usage = "redis, gateway, engine, NAME=URL, 'NAME=URL COMMAND' or 'NAME=script COMMAND'"
+    spec = TargetSpec.parse(text, (*OUR_KINDS, "script", "URL"), usage)
+    if ours := {"redis": through_redis, "gateway": through_gateway, "engine": bare_engine}.get(spec.kind):
+        return Target(spec.name, partial(ours, spec.engine_config(config)))
+    if spec.kind == "script":
+        return Target(spec.name, partial(generating_script, spec.arguments))
+    command = shlex.join(spec.arguments)
+    return Target(
+        spec.name, partial(openai_server, spec.kind, command, api_key), is_started_here=bool(command)
+    )
 
 
 def parse_sampling(text: str) -> dict[str, Any]:
@@ -103,8 +108,10 @@ async def benchmark(
     Parameters
     ----------
     target
-        `redis`, `gateway`, `engine`, `NAME=URL` for a running OpenAI-compatible server, or `NAME=URL COMMAND`
-        for one to start and stop, where `{port}` stands for a free port. Repeatable.
+        `redis`, `gateway` or `engine`, with an optional `NAME=` before it and engine options of its own after
+        it. `NAME=URL` for a running OpenAI-compatible server, or `NAME=URL COMMAND` for one to start and
+        stop, where `{port}` stands for a free port. `NAME=script COMMAND` for a script of `benchmarks.peers`.
+        Repeatable.
     workload
         A name, or a JSONL file whose lines have `prompt_token_ids` and `max_tokens`. Repeatable.
     repeats
@@ -134,13 +141,9 @@ async def benchmark(
 
     def save(*rows: Row) -> None:
         report.rows += rows
-        try:
-            if output:
-                output.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
-        except OSError as error:
-            raise TailraceError(f"cannot write {output}: {error.strerror}") from error
+        write_json(output, report)
 
-    save()  # a bad path fails before the work
+    save()  # A bad output path must fail before the long run starts.
     for each in targets:
         try:
             await measure(each, plan, start_seconds, save)

@@ -125,8 +125,8 @@ async def soak(
     warm = sizes[max(0, rounds * WARM_UP_ROUNDS // ROUNDS - 1)]
     growth = {name: (size - getattr(warm, name)) / MIB for name, size in vars(sizes[-1]).items()}
     print("growth after the warm-up:", ", ".join(f"{name} {mib:+.2f} MiB" for name, mib in growth.items()))
-    if fleet.complaints:
-        raise TailraceError(fleet.complaints[0])
+    if fleet.errors:
+        raise TailraceError(fleet.errors[0])
     if grown := [name for name, mib in growth.items() if mib > allowed_growth_mib]:
         raise TailraceError(f"{' and '.join(grown)} grew by more than {allowed_growth_mib:g} MiB")
 

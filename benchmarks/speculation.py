@@ -11,7 +11,7 @@ from benchmarks.speculation_prompts import CASES
 from tailrace import Request, Sampling, TailraceError
 from tailrace_engine import Engine
 from tailrace_engine.speculation.speculator import Speculator
-from tailrace_worker.command import DEFAULT_ENGINE_OPTIONS, EngineOptions
+from tailrace_worker.cli.worker import DEFAULT_ENGINE_OPTIONS, EngineOptions
 
 
 def timed(
@@ -41,25 +41,26 @@ def benchmark(
     cases
         `edit`, `quote` and `answer` are one request each, and `chat` is a batch. Repeatable.
     temperature
-        Of every request. Each round has a seed of its own.
+        The temperature of every request. Each round has a seed of its own.
     max_tokens
-        In place of each case's own limit.
+        Overrides each case's own limit.
     repeats
-        Rounds on each side.
+        How many rounds to run with speculation, and as many without.
     """
     if unknown := set(cases) - set(CASES):
         raise TailraceError(f"--cases must be among {', '.join(CASES)}, not {', '.join(sorted(unknown))}")
     subject = Engine(dataclasses.replace(engine, ngram_speculation=engine.draft_model is None))
-    plain, guessing = None, subject._core.plugins[0]
-    assert isinstance(guessing, Speculator)
-    gc.freeze()  # as the worker does
+    plain, drafting = None, subject._core.plugins[0]
+    assert isinstance(drafting, Speculator)
+    gc.freeze()  # The worker does this too.
     print(f"{engine.model} with {engine.draft_model or 'n-grams'} on {describe_machine()}")
-    for side in plain, guessing:
+    for side in plain, drafting:
         timed(subject, side, [Request(prompt="Warm up, " * 8, sampling=Sampling(max_tokens=8))])
 
     for name in cases:
         prompts, limit = CASES[name]
-        guessing.accepted = guessing.drafted = 0
+        scheduler = subject._core.scheduler
+        scheduler.accepted_tokens = scheduler.drafted_tokens = 0
         rounds = []
         for number in range(repeats):
             sampling = Sampling(max_tokens=max_tokens or limit, temperature=temperature, seed=number)
@@ -67,20 +68,20 @@ def benchmark(
                 Request(messages=[{"role": "user", "content": text}], sampling=sampling) for text in prompts
             ]
             runs = {
-                side: timed(subject, side, requests) for side in (plain, guessing)[:: -1 if number % 2 else 1]
+                side: timed(subject, side, requests) for side in (plain, drafting)[:: -1 if number % 2 else 1]
             }
-            if runs[plain][1] != runs[guessing][1]:
+            if runs[plain][1] != runs[drafting][1]:
                 raise TailraceError(
                     f"speculation changed the tokens of {name}; on a GPU, add --deterministic"
                 )
             tokens = sum(map(len, runs[plain][1]))
-            rounds.append((tokens, tokens / runs[plain][0], tokens / runs[guessing][0]))
-        count, without, with_guesses = map(statistics.median, zip(*rounds, strict=True))
+            rounds.append((tokens, tokens / runs[plain][0], tokens / runs[drafting][0]))
+        count, without, with_drafts = map(statistics.median, zip(*rounds, strict=True))
         ratios = sorted(fast / slow for _, slow, fast in rounds)
         print(
-            f"{name}: {count:.0f} tokens; {without:.1f} a second plain, {with_guesses:.1f} speculating; "
+            f"{name}: {count:.0f} tokens; {without:.1f} a second plain, {with_drafts:.1f} speculating; "
             f"ratio {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}); "
-            f"accepted {guessing.accepted} of {guessing.drafted}",
+            f"accepted {scheduler.accepted_tokens} of {scheduler.drafted_tokens}",
             flush=True,
         )
 

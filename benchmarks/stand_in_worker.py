@@ -6,17 +6,17 @@
 import os
 import sys
 
-from tailrace.commands.options import QueueOptions
+from tailrace.cli.options import QueueOptions
 from tailrace_engine import EngineConfig
 from tailrace_worker.options import WorkerOptions
 from tailrace_worker.startup import serve
 from tests.support.stand_in import STAND_IN
 
-PROMPT_TOKENS = range(48, 380)  # clear of those that make the stand-in misbehave
+PROMPT_TOKENS = range(48, 380)  # These exclude the tokens that make the stand-in misbehave.
 
 
 def stand_in_config(model: str, sequences: int) -> EngineConfig:
-    """A GPU's sizes, since it takes a GPU to make host code the limit."""
+    """Use a GPU's batch sizes, since only with a GPU is host code the bottleneck."""
     return EngineConfig(
         model=model, max_seqs=sequences, max_step_tokens=8192, max_model_len=8192, kv_cache_tokens=2**19
     )

@@ -11,7 +11,7 @@ from typing import Any, Self
 from benchmarks.stand_in_worker import PROMPT_TOKENS
 from benchmarks.workloads import Shape, generate
 from tailrace import AsyncClient, Result, TailraceError
-from tailrace.redis_io.cancellation import end_tasks
+from tailrace.redis_io.retry import end_tasks
 from tests.support.workers import WorkerProcess
 
 POLL_SECONDS = 0.02
@@ -19,7 +19,7 @@ POLL_SECONDS = 0.02
 
 @asynccontextmanager
 async def ready_worker(url: str, model: str, **options: Any) -> AsyncIterator[Any]:
-    """`options` are those of `WorkerProcess`."""
+    """`options` go to `WorkerProcess`."""
     worker = WorkerProcess(url, model, **options)
     try:
         while not worker.logged("ready"):
@@ -41,6 +41,8 @@ class SteadyFleet(AsyncExitStack):
         super().__init__()
         self.workers: dict[str, Any] = {}
         self.tokens = self.deliveries = 0
+        self.streams = True  # whether the next requests are streamed
+        self.in_flight: set[int] = set()  # the requests' seeds
         self.running: dict[str, int] = {}  # tokens so far, by id
         self.ended: dict[str, Result] = {}  # last deltas, by id
         self._url, self._model, self._step_seconds = url, model, step_seconds
@@ -54,12 +56,12 @@ class SteadyFleet(AsyncExitStack):
         return self
 
     def add_readers(self, count: int) -> None:
-        """Their first requests differ in length, so that requests end evenly from the start."""
+        """The readers' first requests differ in length, so that requests end evenly from the start."""
         for place in range(1, count + 1):
             self._readers.append(asyncio.create_task(self._read(max(1, self._output * place // count))))
 
     async def add_worker(self) -> str:
-        """Returns its name once it is ready."""
+        """Start a worker, and return its name once it is ready."""
         name, longest = f"worker-{len(self.workers) + 1}", self._prompt + self._output
         starting = ready_worker(
             self._url,
@@ -75,7 +77,7 @@ class SteadyFleet(AsyncExitStack):
         return name
 
     async def run_for(self, seconds: float) -> float:
-        """Returns how long it really was. Raises if a request has failed or a worker has gone."""
+        """Return the time that really passed. Raises if a request has failed or a worker has exited."""
         started = time.perf_counter()
         failed, _ = await asyncio.wait(self._readers, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         for reader in failed:
@@ -88,12 +90,16 @@ class SteadyFleet(AsyncExitStack):
     async def _read(self, first_output: int) -> None:
         for output in itertools.chain([first_output], itertools.repeat(self._output)):
             shape = Shape(1, (self._prompt, self._prompt), (output, output))
-            (job,) = generate(shape, PROMPT_TOKENS, next(self._seeds))
-            stream = await self._client.stream(job.request({}))
+            (job,) = generate(shape, PROMPT_TOKENS, seed := next(self._seeds))
+            self.in_flight.add(seed)
+            request = job.request({})
+            request.output = None if self.streams else "final"
+            stream = await self._client.stream(request)
             async for delta in stream:
                 tokens = sum(len(part.token_ids) for part in delta.outputs)
                 self.tokens += tokens
                 self.deliveries += 1
                 self.running[stream.id] = self.running.get(stream.id, 0) + tokens
             del self.running[stream.id]
+            self.in_flight.remove(seed)
             self.ended[stream.id] = delta

@@ -10,13 +10,15 @@ from torch import Tensor
 from benchmarks.command_line import Positive, run_command
 from benchmarks.report import describe_machine
 from tailrace_engine import EngineConfig
-from tailrace_engine.checkpoint import Checkpoint
-from tailrace_engine.core import EngineCore
-from tailrace_engine.core_messages import CoreInfo, CoreRequest, SamplingParams
-from tailrace_engine.execution.runner import ModelRunner
-from tailrace_engine.models import Model
-from tailrace_kernels.interface import RaggedBatch, SamplingBatch
-from tailrace_kernels.reference import ReferenceKernels
+from tailrace_engine.checkpoint.files import Checkpoint
+from tailrace_engine.kv_cache.specs import FullAttentionSpec, KVGroup
+from tailrace_engine.layers.context import ForwardContext
+from tailrace_engine.messages import CoreInfo, CoreRequest, SamplingParams
+from tailrace_engine.models.model import Model
+from tailrace_engine.runner.model_runner import ModelRunner
+from tailrace_engine.startup import start_core
+from tailrace_kernels.interface import SamplingBatch
+from tailrace_kernels.reference.backend import ReferenceKernels
 
 _VOCABULARY = 1000
 _STEP_TOKENS = 8192
@@ -25,16 +27,12 @@ _STEP_TOKENS = 8192
 class StandInModel(Model):
     """A STAND-IN that computes nothing."""
 
-    hidden_size = context_limit = kv_bytes_per_token = 1
+    hidden_size = context_limit = 1
+    kv_groups = (KVGroup(FullAttentionSpec(1, 1, 1), 1),)
     vocabulary_size = _VOCABULARY
     generates = capturable = True
 
-    def allocate_kv(self, blocks: int) -> Tensor:
-        return torch.zeros(1, blocks)
-
-    def forward(
-        self, token_ids: Tensor, batch: RaggedBatch, kv: Tensor, wanted: Tensor, conditions: object = None
-    ) -> Tensor:
+    def forward(self, token_ids: Tensor, context: ForwardContext, wanted: Tensor) -> Tensor:
         return wanted
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -54,7 +52,7 @@ def time_steps(sequences: int, prompt_tokens: int, steps: int, graphs: bool) -> 
     blocks = sequences * (limit // block + 1)
     info = CoreInfo("cpu", "stand-in", _VOCABULARY, limit, sequences, _STEP_TOKENS, block, blocks, 0)
     runner = ModelRunner(StandInModel(), kernels, info, graphs=graphs)
-    core = EngineCore(Checkpoint("stand-in", "", ""), EngineConfig(run_ahead=True), runner)
+    core = start_core(Checkpoint("stand-in", "", ""), EngineConfig(run_ahead=True), runner)
     params = SamplingParams(max_tokens=max_tokens, temperature=0.8, top_p=0.95)
     for key in range(sequences):
         prompt = generator.choices(

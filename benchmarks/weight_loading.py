@@ -1,6 +1,7 @@
-"""How fast a decoder's weights go from their files to the kernels' layout on a device."""
+"""How fast a decoder's weights go from their files to the kernels' layout on a device, and in what memory."""
 
 import os
+import resource
 import time
 from pathlib import Path
 
@@ -9,12 +10,11 @@ import torch
 from benchmarks.command_line import Positive, run_command
 from benchmarks.report import describe_machine
 from tailrace_engine import EngineConfig
-from tailrace_engine.checkpoint import resolve
+from tailrace_engine.checkpoint.files import resolve
 from tailrace_engine.config import DEFAULT_MODEL
-from tailrace_engine.execution.backend import start_kernels
-from tailrace_engine.execution.device import Moment
-from tailrace_engine.parallel.split import split_model
-from tailrace_engine.parallel.stage import load_share
+from tailrace_engine.parallel.sharding import load_shard, split_model
+from tailrace_engine.runner.backend import start_kernels
+from tailrace_kernels.staging import DeviceEvent
 
 
 def evict(folder: Path) -> None:
@@ -23,6 +23,10 @@ def evict(folder: Path) -> None:
         with path.open("rb") as file:
             os.fsync(file.fileno())  # A page that is not yet written would stay.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def peak_gigabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9  # Linux counts it in KiB.
 
 
 def benchmark(
@@ -43,17 +47,19 @@ def benchmark(
     config = EngineConfig(model=model, device=device, tensor_parallel=tensor_parallel)
     checkpoint = resolve(model)
     folder, kernels = Path(checkpoint.folder), start_kernels(checkpoint, config)
-    share = split_model(folder, config)[0]
+    shard = split_model(folder, config)[0]
     gigabytes = sum(path.stat().st_size for path in folder.glob("*.safetensors")) / tensor_parallel / 1e9
     card = torch.cuda.get_device_name(kernels.device) if kernels.device.type == "cuda" else "the CPU"
     print(f"{checkpoint.name} to {card}, {'cold' if cold else 'cached'}, on {describe_machine()}")
-    load_share(folder, kernels, 1, share, None)  # This fills the page cache, and compiles a CPU's kernels.
+    before = peak_gigabytes()
+    load_shard(folder, kernels, 1, shard, None)  # This fills the page cache, and compiles a CPU's kernels.
+    print(f"peak resident memory: {before:.3f} GB before loading, and {peak_gigabytes():.3f} GB after")
     for _ in range(repeats):
         if cold:
             evict(folder)
         started = time.perf_counter()
-        load_share(folder, kernels, 1, share, None)
-        Moment(kernels.device).wait()
+        load_shard(folder, kernels, 1, shard, None)
+        DeviceEvent(kernels.device).wait()
         seconds = time.perf_counter() - started
         print(f"{gigabytes:.3f} GB in {seconds:.2f} s: {gigabytes / seconds:.2f} GB/s")
 

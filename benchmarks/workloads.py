@@ -89,7 +89,7 @@ def read_jobs(path: Path) -> list[Job]:
 
 
 def with_new_first_tokens(jobs: list[Job], tokens: range, seed: int) -> list[Job]:
-    """A prefix cache matches from the start, so these miss it, and yet share prefixes as before."""
+    """New first tokens make the jobs miss the prefix cache, yet share prefixes among themselves as before."""
     return [
         Job(
             [tokens[(job.prompt_token_ids[0] + seed) % len(tokens)], *job.prompt_token_ids[1:]],

@@ -22,7 +22,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tailrace import AsyncClient, Request, Sampling, TailraceError
-from tailrace.private_redis import PrivateRedis
+from tailrace.redis_io.private_redis import PrivateRedis
 from tailrace.safe_text import for_terminal
 
 QUESTIONS = [

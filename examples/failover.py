@@ -18,9 +18,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tailrace import AsyncClient, Request, Sampling, TailraceError
-from tailrace.keys import QueueKeys
-from tailrace.private_redis import PrivateRedis
 from tailrace.redis_io.connection import connect
+from tailrace.redis_io.keys import QueueKeys
+from tailrace.redis_io.private_redis import PrivateRedis
 from tailrace.safe_text import for_terminal
 
 QUESTION = "Tell me a story about a miller and her water wheel."
@@ -36,8 +36,8 @@ def running_worker(name: str, redis_url: str, options: list[str]) -> Iterator[su
         *(str(Path(sysconfig.get_path("scripts"), "tailrace")), "worker", f"--name={name}"),
         *(f"--namespace={KEYS.namespace}", f"--queue={KEYS.queue}", "--log-level=error", *options),
     ]
-    # The URL holds a password, so it stays off the command line. The other settings are only defaults.
-    defaults = {"TAILRACE_LEASE_SECONDS": "2", "TAILRACE_KV_CACHE_TOKENS": "2048"}
+    # The URL holds a password, so it stays off the command line. The other setting is only a default.
+    defaults = {"TAILRACE_KV_CACHE_TOKENS": "2048"}
     with subprocess.Popen(command, env=defaults | os.environ | {"TAILRACE_REDIS": redis_url}) as worker:
         try:
             yield worker
@@ -50,7 +50,7 @@ async def stream_through_a_kill(client: AsyncClient, url: str, request: Request,
     stream = await client.stream(request)
     tokens, has_killed, killed_at = 0, False, None
     async for delta in stream:
-        if killed_at is not None and time.monotonic() - killed_at > 0.5:
+        if killed_at is not None and time.monotonic() - killed_at > 0.3:
             print(f"[resumed after {time.monotonic() - killed_at:.1f} s]", end="")
             killed_at = None
         print(for_terminal(delta.text), end="", flush=True)

@@ -1,4 +1,4 @@
-"""Feeds a fleet in waves, strikes it once in each, and then has every stream checked."""
+"""Submits requests in waves, injects one fault during each wave, and then checks every result stream."""
 
 import asyncio
 import random
@@ -9,16 +9,16 @@ from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
-from benchmarks.chaos.checker import Answer, Entry, Violation, assemble, differences, read_entry
-from benchmarks.chaos.faults import Fault, Strike
+from benchmarks.chaos.faults import Fault, Injection
 from benchmarks.chaos.fleet import KEYS, POLL_SECONDS, Fleet
 from benchmarks.chaos.mix import Submission
 from benchmarks.chaos.report import Report, Tally
 from tailrace import AsyncClient, TailraceError
 from tests.support.raw_queue import RawQueue
+from tests.support.stream_checker import Answer, Entry, Violation, assemble, differences, read_entry
 
 WORKERS = 3
-# Few slots spread a wave over every worker, and with so few blocks some sequences are preempted too.
+# A small `max_seqs` spreads a wave over every worker, and a small KV cache forces some preemptions.
 WORKER_OPTIONS = {"max_seqs": 12, "kv_cache_tokens": 1280, "max_step_tokens": 96, "drain_seconds": 0}
 FOLLOW_EVERY = 5
 NOTIFY = "chaos"
@@ -36,12 +36,12 @@ async def run_chaos(
 ) -> Report:
     report = Report(len(submissions))
     async with Fleet(model, WORKERS, {**WORKER_OPTIONS, "accounting": True, **worker_options}) as fleet:
-        # One worker with other batch sizes, and a lease that cannot lapse.
-        async with Fleet(model, 1, {**worker_options, "lease_seconds": 3600}, durable=False) as calm:
-            await calm.ready(1)
-            await _submit(calm, submissions)
-            await _wait_until_empty(calm)
-            expected = {s.id: await _undisturbed_answer(calm, s) for s in submissions}
+        # The baseline is one undisturbed worker, with other batch sizes and a lease that cannot expire.
+        async with Fleet(model, 1, {**worker_options, "lease_seconds": 3600}, durable=False) as baseline:
+            await baseline.ready(1)
+            await _submit(baseline, submissions)
+            await _wait_until_empty(baseline)
+            expected = {s.id: await _undisturbed_answer(baseline, s) for s in submissions}
         report.tokens = sum(answer.usage[1] for answer in expected.values())
         say("the undisturbed run has ended")
 
@@ -53,7 +53,7 @@ async def run_chaos(
                 await run.check(expected)
             finally:
                 await run.stop_readers()
-    report.problems += calm.complaints + fleet.complaints
+    report.problems += baseline.errors + fleet.errors
     for fault in dict.fromkeys(faults):
         if fault.moves_requests and not report.tallies[fault.name].resumed:
             report.problems.append(f"no request was resumed after {fault.name}")
@@ -66,23 +66,24 @@ class DisturbedRun:
         fleet: Fleet,
         client: AsyncClient,
         submissions: Sequence[Submission],
-        chance: random.Random,
+        rng: random.Random,
         report: Report,
     ) -> None:
-        self._fleet, self._client, self._chance, self._report = fleet, client, chance, report
+        self._fleet, self._client, self._rng, self._report = fleet, client, rng, report
         self._submissions = submissions
         self._unsent = deque(submissions)
         self._readers: dict[str, asyncio.Task[list[Entry]]] = {}
-        self._hits: dict[str, list[tuple[Tally, bytes]]] = defaultdict(list)  # with the lease token then
+        # For each request, the faults that hit it and the lease token that it had at each.
+        self._hits: dict[str, list[tuple[Tally, bytes]]] = defaultdict(list)
 
     async def serve(self, faults: Sequence[Fault], say: Callable[[str], None]) -> None:
         for number, fault in enumerate(faults):
             tally = self._report.tallies.setdefault(fault.name, Tally())
-            await self._fleet.ready(2)  # the victim, and one to take over
+            await self._fleet.ready(2)  # One worker is the victim, and another takes over.
             await self._send(len(self._unsent) // (len(faults) - number + 1))
             try:
                 async with asyncio.timeout(STALL_SECONDS):
-                    hit = await self._strike(fault, tally)
+                    hit = await self._inject(fault, tally)
             except TimeoutError:
                 self._report.problems.append(f"the fleet stalled at fault {number + 1}, {fault.name}")
                 break
@@ -91,7 +92,7 @@ class DisturbedRun:
             say(f"fault {number + 1} of {len(faults)}: {fault.name}, {hit} requests hit")
         await self._send(len(self._unsent))
         await _wait_until_empty(self._fleet)
-        await self._fleet.ready(1)  # raises if a worker has died by itself
+        await self._fleet.ready(1)  # This raises if a worker has died by itself.
 
     async def check(self, expected: Mapping[str, Answer]) -> None:
         fleet, report = self._fleet, self._report
@@ -134,33 +135,33 @@ class DisturbedRun:
         if request_id not in self._readers:
             self._readers[request_id] = asyncio.create_task(deltas())
 
-    async def _strike(self, fault: Fault, tally: Tally) -> int:
-        """Returns how many requests it hit."""
-        if not (strike := await self._freeze_a_victim()):
+    async def _inject(self, fault: Fault, tally: Tally) -> int:
+        """Inject the fault into a busy worker, and return how many requests it hit."""
+        if not (injection := await self._freeze_a_victim()):
             return 0
-        holds = await self._fleet.holds() if fault.hits_every_worker else strike.holds
-        hit = [hold for hold in holds if hold.has_progress]
-        for hold in hit:
-            self._hits[hold.request_id].append((tally, hold.token))
+        leases = await self._fleet.leases() if fault.hits_every_worker else injection.leases
+        hit = [lease for lease in leases if lease.has_progress]
+        for lease in hit:
+            self._hits[lease.request_id].append((tally, lease.token))
         self._follow(hit[0].request_id)
         tally.faults += 1
         tally.hit += len(hit)
-        await fault.inject(strike)
+        await fault.inject(injection)
         return len(hit)
 
-    async def _freeze_a_victim(self) -> Strike | None:
-        """Freezing first keeps a fast worker from finishing between the look and the fault."""
+    async def _freeze_a_victim(self) -> Injection | None:
+        """Stop a worker that has unfinished requests, so that it cannot finish them before the fault."""
         fleet = self._fleet
-        await asyncio.sleep(self._chance.uniform(0, 0.05))
+        await asyncio.sleep(self._rng.uniform(0, 0.05))
         while True:
-            busy = {hold.worker for hold in await fleet.holds() if hold.has_progress}
+            busy = {lease.worker for lease in await fleet.leases() if lease.has_progress}
             if candidates := [member for member in await fleet.ready(2) if member.name in busy]:
-                victim = self._chance.choice(candidates)
+                victim = self._rng.choice(candidates)
                 victim.signal_both_processes(signal.SIGSTOP)
-                await asyncio.sleep(POLL_SECONDS)  # for a commit that is on its way
-                holds = [hold for hold in await fleet.holds() if hold.worker == victim.name]
-                if any(hold.has_progress for hold in holds):
-                    return Strike(fleet, victim, holds, self._chance)
+                await asyncio.sleep(POLL_SECONDS)  # A commit may still be on its way to Redis.
+                leases = [lease for lease in await fleet.leases() if lease.worker == victim.name]
+                if any(lease.has_progress for lease in leases):
+                    return Injection(fleet, victim, leases, self._rng)
                 victim.signal_both_processes(signal.SIGCONT)
             elif not await fleet.redis.xlen(KEYS.requests):
                 if not self._unsent:
@@ -186,7 +187,7 @@ class DisturbedRun:
                 self._report.problems.append(f"{submission.id}: its usage entries are {found}, not {due}")
 
     async def _count_resumes(self) -> None:
-        """A fault moved a request if the lease token differed at the request's next hit, or at its end."""
+        """A request was resumed after a fault if its lease token had changed by its next fault or end."""
         for request_id, hits in self._hits.items():
             last_token = await self._fleet.redis.hget(KEYS.state(request_id), "token")
             next_tokens = [*(token for _, token in hits[1:]), last_token]
@@ -205,7 +206,7 @@ async def _submit(fleet: Fleet, submissions: Sequence[Submission]) -> None:
 
 
 async def _wait_until_empty(fleet: Fleet) -> None:
-    """Gives up once no request ends for a long time, and leaves the rest to be reported as lost."""
+    """Give up once no request ends for a long time. The checker reports the rest as lost."""
     shortest, since = None, time.monotonic()
     while (length := await fleet.redis.xlen(KEYS.requests)) and time.monotonic() - since < STALL_SECONDS:
         if length != shortest:
@@ -217,8 +218,8 @@ async def _raw_entries(fleet: Fleet, request_id: str) -> list[Entry]:
     return [read_entry(fields) for _, fields in await fleet.redis.xrange(KEYS.results(request_id))]
 
 
-async def _undisturbed_answer(calm: Fleet, submission: Submission) -> Answer:
+async def _undisturbed_answer(baseline: Fleet, submission: Submission) -> Answer:
     try:
-        return assemble(await _raw_entries(calm, submission.id), submission.output_kind)
+        return assemble(await _raw_entries(baseline, submission.id), submission.output_kind)
     except Violation as violation:
         raise TailraceError(f"even undisturbed, {submission.id} {violation}: {submission.body}") from None

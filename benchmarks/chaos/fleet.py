@@ -12,9 +12,8 @@ from typing import Any, Self
 import psutil
 
 from tailrace import TailraceError
-from tailrace.keys import QueueKeys
 from tailrace.redis_io.connection import connect
-from tailrace.tickets import request_id_of
+from tailrace.redis_io.keys import QueueKeys, request_id_of
 from tests.support.redis import FaultyProxy, RedisServer
 from tests.support.workers import WorkerProcess
 
@@ -23,7 +22,7 @@ POLL_SECONDS = 0.01
 
 
 @dataclass(eq=False)
-class Member:
+class FleetWorker:
     name: str
     process: Any
     proxy: Any
@@ -37,8 +36,8 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Hold:
-    """One claim of a request. Each claim has its own token."""
+class Lease:
+    """A worker's lease on a running request. Each claim of a request has its own token."""
 
     request_id: str
     worker: str
@@ -47,12 +46,12 @@ class Hold:
 
 
 class Fleet(AsyncExitStack):
-    """`options` are those of `WorkerProcess`. `complaints` gathers the errors that workers log."""
+    """`options` go to `WorkerProcess`. `errors` gathers the errors that workers log."""
 
     def __init__(self, model: str, size: int, options: Mapping[str, object], *, durable: bool = True) -> None:
         super().__init__()
-        self.members: list[Member] = []
-        self.complaints: list[str] = []
+        self.members: list[FleetWorker] = []
+        self.errors: list[str] = []
         self.server = RedisServer(*(("appendonly yes", "appendfsync always") if durable else ()))
         self._model, self._size, self._options = model, size, options
         self._numbers = itertools.count(1)
@@ -72,7 +71,7 @@ class Fleet(AsyncExitStack):
             raise
         return self
 
-    async def ready(self, count: int) -> list[Member]:
+    async def ready(self, count: int) -> list[FleetWorker]:
         """Wait until at least `count` workers serve, and return all that do."""
         while True:
             for member in list(self.members):
@@ -80,21 +79,21 @@ class Fleet(AsyncExitStack):
                 member.is_ready = member.is_ready or bool(member.process.logged("ready"))
                 if status is None:
                     continue
-                last_words = member.process.log_text[-2000:]
+                log_tail = member.process.log_text[-2000:]
                 # A worker that finds Redis down as it starts exits by design, for a supervisor to restart.
-                if member.is_ready or not last_words.startswith("tailrace: cannot reach Redis"):
-                    raise TailraceError(f"{member.name} exited by itself with status {status}:\n{last_words}")
+                if member.is_ready or not log_tail.startswith("tailrace: cannot reach Redis"):
+                    raise TailraceError(f"{member.name} exited by itself with status {status}:\n{log_tail}")
                 self.replace(member)
             if len(ready := [member for member in self.members if member.is_ready]) >= count:
                 return ready
             await asyncio.sleep(5 * POLL_SECONDS)
 
-    def replace(self, member: Member) -> None:
+    def replace(self, member: FleetWorker) -> None:
         """Kill a worker if it still runs, and start another in its place."""
         self._retire(member)
         self._start(member.proxy)
 
-    async def holds(self) -> list[Hold]:
+    async def leases(self) -> list[Lease]:
         ids = [request_id_of(ticket) for ticket in await self.redis.zrange(KEYS.leases, 0, -1)]
         async with self.redis.pipeline(transaction=True) as pipeline:
             for request_id in ids:
@@ -102,7 +101,7 @@ class Fleet(AsyncExitStack):
                 pipeline.exists(KEYS.progress(request_id))
             replies = await pipeline.execute()
         return [
-            Hold(request_id, worker.decode(), token, bool(has_progress))
+            Lease(request_id, worker.decode(), token, bool(has_progress))
             for request_id, (status, worker, token), has_progress in zip(
                 ids, replies[::2], replies[1::2], strict=True
             )
@@ -112,16 +111,16 @@ class Fleet(AsyncExitStack):
     def _start(self, proxy: Any) -> None:
         name = f"worker-{next(self._numbers)}"
         process = WorkerProcess(proxy.url, self._model, name=name, **self._options)
-        self.members.append(Member(name, process, proxy))
+        self.members.append(FleetWorker(name, process, proxy))
 
-    def _retire(self, member: Member) -> None:
+    def _retire(self, member: FleetWorker) -> None:
         self.members.remove(member)
         member.process.kill()
         for line in member.process.log_text.split("\n")[:-1]:
             if line.startswith("Traceback") or (
                 line.startswith("{") and json.loads(line)["level"] == "error"
             ):
-                self.complaints.append(f"{member.name} logged {line}")
+                self.errors.append(f"{member.name} logged {line}")
         with redirect_stderr(io.StringIO()):
             member.process.close()
 

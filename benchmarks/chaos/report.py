@@ -10,7 +10,7 @@ PROBLEMS_SHOWN = 20
 
 @dataclass
 class Tally:
-    """Of one kind of fault. A hit request had committed output; a resumed one then passed to a new claim."""
+    """Counts for one kind of fault. A hit request had committed output, and a resumed one changed lease."""
 
     faults: int = 0
     hit: int = 0

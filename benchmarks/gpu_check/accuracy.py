@@ -23,14 +23,16 @@ Process = Callable[[Request, list[int], Tensor], Tensor]
 """Applies a request's penalties and masks to those logits."""
 
 
-def assert_near(model: Any, found: Tensor, compute: Callable[[], Tensor]) -> Figures:
+def assert_near(model: Any, found: Tensor, compute: Callable[[], Tensor], median: bool = False) -> Figures:
     """`compute` runs `model` in its own type and then in float32, in which the model is left."""
     rounded = compute().float().cpu()
     model.float()
     exact = compute().cpu()
     assert found.shape == exact.shape, f"the result has shape {found.shape}, not {exact.shape}"
-    error, yardstick = (float((values - exact).abs().max()) for values in (found, rounded))
-    figures = {"largest_error": error, "that_of_transformers": yardstick, "spread": float(exact.std())}
+    assert not found.isnan().any(), "the result has NaN"
+    error, yardstick = (_summarize((values - exact).abs(), median) for values in (found, rounded))
+    kind = "median" if median else "largest"
+    figures = {f"{kind}_error": error, "that_of_transformers": yardstick, "spread": float(exact.std())}
     assert error <= _allowed(figures), f"the engine is too far from transformers in float32: {figures}"
     return figures
 
@@ -41,8 +43,12 @@ def against_transformers(
     results: list[Result],
     logits: Logits | None = None,
     process: Process | None = None,
+    median: bool = False,
 ) -> Figures:
-    """Every logprob that came back must be near the reference's, and every greedy token near its best."""
+    """Every logprob that came back must be near the reference's, and every greedy token near its best.
+
+    With `median`, that is asked of most of them.
+    """
     logits = logits or (lambda request, tokens: decoder_logits(model, request, tokens))
     samples = [
         (request, o) for request, result in zip(requests, results, strict=True) for o in result.outputs
@@ -53,8 +59,8 @@ def against_transformers(
         rated = (logits(request, output.token_ids).float().log_softmax(dim=1) for request, output in samples)
         return torch.cat([rows[places, ids] for rows, (places, ids, _) in zip(rated, listed, strict=True)])
 
-    figures = assert_near(model, torch.tensor([value for *_, values in listed for value in values]), compute)
-    shortfalls = []
+    found = torch.tensor([value for *_, values in listed for value in values])
+    figures, shortfalls = assert_near(model, found, compute, median), []
     for request, output in samples:
         assert request.sampling is not None
         if request.sampling.temperature == 0 and not request.sampling.beam_width:
@@ -62,7 +68,7 @@ def against_transformers(
             rows = process(request, output.token_ids, rows) if process else rows
             shortfall = rows.amax(dim=1) - rows[list(range(len(rows))), output.token_ids]
             shortfalls += (shortfall / (request.sampling.repetition_penalty or 1)).tolist()
-    worst = max(shortfalls, default=0.0)
+    worst = _summarize(torch.tensor(shortfalls or [0.0]), median)
     assert worst <= 2 * _allowed(figures), f"a greedy token is {worst} short of the best: {figures}"
     return figures | {
         "tokens": sum(len(output.token_ids) for _, output in samples),
@@ -86,6 +92,10 @@ def assert_same(actual: list[Result], expected: list[Result], what: str) -> None
                 assert found == other, f"{what}: request {number} has {found} at {position}, not {other}"
             assert ours == theirs, f"{what}: request {number} gave {ours.text!r}, not {theirs.text!r}"
         assert result.prompt_logprobs == wanted.prompt_logprobs, f"{what}: prompt {number} has other logprobs"
+
+
+def _summarize(errors: Tensor, median: bool) -> float:
+    return float(errors.median() if median else errors.max())
 
 
 def _allowed(figures: Figures) -> float:

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from tailrace_engine.execution.device import Moment
-from tailrace_kernels.triton import TritonKernels
+from tailrace_kernels.staging import DeviceEvent
+from tailrace_kernels.triton.backend import TritonKernels
 
 Figures = dict[str, Any]
 Size = TypeVar("Size")
@@ -50,10 +50,10 @@ class Bench:
             work()
         for _ in range(rounds):
             self.hold_device()
-            started = Moment(self.device)
+            started = DeviceEvent(self.device)
             for _ in range(calls):
                 work()
-            timings.append(Moment(self.device).seconds_since(started) / calls)
+            timings.append(DeviceEvent(self.device).seconds_since(started) / calls)
         return median(timings)
 
     @cached_property

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from benchmarks.architectures import ARCHITECTURES
+
 Check = tuple[str, *tuple[str, ...]]
 """A function of this package as `module:name`, then its arguments."""
 
@@ -29,8 +31,17 @@ _KERNELS: dict[str, Check] = {
     "kernels/attention/bfloat16": ("kernel_checks:attention", "bfloat16"),
     "kernels/attention/float16": ("kernel_checks:attention", "float16"),
     "kernels/attention/fp8": ("kernel_checks:attention", "bfloat16", "fp8_kv"),
+    "kernels/attention/latent": ("kernel_checks:latent",),
     "kernels/products": ("kernel_checks:products",),
     "kernels/fp8-products": ("kernel_checks:fp8_products",),
+    **{
+        f"kernels/packed/{name}": ("packed_checks:products", name)
+        for name in ("awq", "gptq", "mxfp4", "nvfp4", "int8-by-group", "fp8-by-row", "groups-of-7")
+    },
+    **{
+        f"kernels/packed-experts/{name}": ("packed_checks:experts", name)
+        for name in ("awq", "gptq", "mxfp4", "nvfp4", "fp8-by-block")
+    },
     "kernels/sampling": ("kernel_checks:sampling",),
     "kernels/sampled-frequencies": ("kernel_checks:sampled_frequencies",),
     "kernels/logprobs": ("kernel_checks:logprobs",),
@@ -51,6 +62,7 @@ _SPEED: dict[str, Check] = {
     "speed/penalties-and-masks": ("engine_speed:penalties_and_masks", "0.6b"),
     "speed/graphs": ("engine_speed:graphs_against_eager", "0.6b"),
     "speed/products": ("kernel_speed:products",),
+    "speed/packed-experts": ("packed_checks:experts_speed",),
     "speed/weight-loading": ("engine_speed:weight_loading", "8b"),
     "speed/decode-step/0.6b": ("engine_speed:decode_step", "0.6b"),
     "speed/decode-step/transformers-path": ("engine_speed:decode_step", "granite"),
@@ -92,6 +104,15 @@ _LARGE: dict[str, Check] = {
     "large/invariance": ("engine_checks:invariance", "8b"),
     "large/graphs": ("engine_checks:graphs_against_eager", "8b"),
 }
+_FAMILIES: dict[str, Check] = {f"families/{name}": ("family_checks:accuracy", name) for name in ARCHITECTURES}
+_FAMILY_BITS: dict[str, Check] = {
+    f"family-bits/{name}": ("family_checks:same_bits", name) for name in ARCHITECTURES
+}
+_LAYER_SPEED: dict[str, Check] = {
+    "layer-speed/experts": ("layer_speed:experts",),
+    "layer-speed/recurrent": ("layer_speed:recurrent",),
+    "layer-speed/latent-attention": ("layer_speed:latent_attention",),
+}
 
 PARTS = {
     "main": Part(_MAIN),
@@ -100,4 +121,7 @@ PARTS = {
     "models": Part(_MODELS, parallel=True),
     "features": Part(_FEATURES, parallel=True),
     "large": Part(_LARGE),
+    "families": Part(_FAMILIES, parallel=True),
+    "family-bits": Part(_FAMILY_BITS, parallel=True),
+    "layer-speed": Part(_LAYER_SPEED),
 }

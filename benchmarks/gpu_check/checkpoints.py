@@ -1,25 +1,17 @@
-"""Writes checkpoints with random weights, and tokenizers of any size, as transformers saves them."""
+"""Keeps the checkpoints that checks write, and loads them in transformers."""
 
 import fcntl
 import hashlib
-import itertools
 import json
 import shutil
-import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers.pytorch_utils import Conv1D
 
 from benchmarks.gpu_check.bench import Bench
 from benchmarks.gpu_check.isolation import release_memory
-
-END = "<|endoftext|>"
-_LETTERS = string.ascii_lowercase + string.digits + 'Ġ"{}:,'  # byte-level BPE writes a space as Ġ
 
 
 def cached(bench: Bench, name: str, settings: object, write: Callable[[Path], None]) -> Path:
@@ -35,36 +27,6 @@ def cached(bench: Bench, name: str, settings: object, write: Callable[[Path], No
             unfinished.rename(folder)
             release_memory()
     return folder
-
-
-def save_random_model(bench: Bench, folder: Path, auto: str, settings: dict[str, Any]) -> None:
-    """In bfloat16. Each product keeps the size of its input, so that logits have a spread of about 1."""
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(settings)))  # it changes nested dicts
-    with bench.device:
-        model = getattr(transformers, auto).from_config(config, dtype=torch.bfloat16)
-    for module in model.modules():
-        for parameter in module.parameters(recurse=False):
-            if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide their misuse
-                parameter.add_(torch.randn_like(parameter), alpha=0.1)
-            else:
-                inputs = len(parameter) if isinstance(module, Conv1D) else parameter[0].numel()
-                parameter.normal_(std=inputs**-0.5)
-    model.save_pretrained(folder, max_shard_size="4GB")
-
-
-def make_tokenizer(size: int, special: Sequence[str] = (END,), **options: Any) -> Any:
-    """Byte-level BPE of exactly `size` tokens: the bytes, then every short word, then the `special` ones."""
-    words = ("".join(word) for length in (2, 3, 4) for word in itertools.product(_LETTERS, repeat=length))
-    merged = list(itertools.islice(words, size - 256 - len(special)))
-    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *merged]
-    vocabulary = {token: number for number, token in enumerate(tokens)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [(word[:-1], word[-1]) for word in merged]))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(list(special))
-    kind: Any = transformers.PreTrainedTokenizerFast
-    return kind(tokenizer_object=tokenizer, eos_token=END, **options)
 
 
 def load_reference(

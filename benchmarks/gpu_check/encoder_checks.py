@@ -11,15 +11,16 @@ from transformers import AutoTokenizer
 
 from benchmarks.gpu_check.accuracy import assert_near
 from benchmarks.gpu_check.bench import Bench, Figures
-from benchmarks.gpu_check.checkpoints import END, cached, load_reference, make_tokenizer, save_random_model
+from benchmarks.gpu_check.checkpoints import cached, load_reference
 from benchmarks.gpu_check.subjects import generate, start_engine
+from benchmarks.random_weights import END, make_tokenizer, save_random_model
 from tailrace import Pooling, Request
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
 
 def embed(bench: Bench) -> Figures:
-    """In the shape of BERT base."""
+    """Embeddings from a model in the shape of BERT base."""
     folder, texts = _bert(bench, "AutoModel", (30522, 768, 3072, 12, 12)), _texts(bench)
     found = _pooled(bench, folder, Request(inputs=texts, pooling=Pooling(type="mean", normalize=False)))
     model, tokenizer = load_reference(bench, folder, "AutoModel"), AutoTokenizer.from_pretrained(folder)
@@ -30,7 +31,7 @@ def embed(bench: Bench) -> Figures:
 
 
 def rerank(bench: Bench) -> Figures:
-    """In the shape of MiniLM, whose heads are 32 wide."""
+    """Scores from a model in the shape of MiniLM, whose heads are 32 wide."""
     auto, query = "AutoModelForSequenceClassification", "where does the water go"
     folder, texts = _bert(bench, auto, (30522, 384, 1536, 6, 12)), _texts(bench)
     found = _pooled(bench, folder, Request(query=query, documents=texts, pooling=Pooling(normalize=False)))
@@ -40,7 +41,7 @@ def rerank(bench: Bench) -> Figures:
 
 
 def _pooled(bench: Bench, folder: Path, request: Request) -> Tensor:
-    """With the default limits on a step, which are far higher for an encoder."""
+    """The engine's result under the default limits on a step, which are far higher for an encoder."""
     [result] = generate(start_engine(bench, folder, max_seqs=None, max_step_tokens=None), [request])
     return torch.tensor(result.pooled)
 
@@ -56,7 +57,7 @@ def _bert(bench: Bench, auto: str, sizes: tuple[int, ...]) -> Path:
     settings |= {"model_type": "bert", "num_labels": 1}
 
     def write(folder: Path) -> None:
-        save_random_model(bench, folder, auto, settings)
+        save_random_model(bench.device, folder, auto, settings)
         names = ["input_ids", "token_type_ids", "attention_mask"]
         tokenizer = make_tokenizer(settings["vocab_size"], ["[CLS]", END], model_input_names=names)
         tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(

@@ -15,8 +15,8 @@ from benchmarks.gpu_check.model_checks import adapter_options
 from benchmarks.gpu_check.subjects import Subject, core_of, generate, request
 from tailrace import Request, StructuredOutputs, TailraceError
 from tailrace_engine import EngineConfig
-from tailrace_engine.execution.device import Moment, download
-from tailrace_kernels.staging import upload
+from tailrace_engine.kv_transfer.messages import TransferCounts
+from tailrace_kernels.staging import DeviceEvent, download, upload
 
 _OPTIONS: list[dict[str, Any]] = [
     {"temperature": 0},
@@ -29,8 +29,8 @@ _OPTIONS: list[dict[str, Any]] = [
 ]
 
 
-def _mixed_requests(bench: Bench, subject: Subject, loras: tuple[str | None, ...] = (None,)) -> list[Request]:
-    """They share a prefix and end at different times, so that the batch passes through many sizes."""
+def mixed_requests(bench: Bench, subject: Subject, loras: tuple[str | None, ...] = (None,)) -> list[Request]:
+    """Requests that share a prefix and end at different times, so that the batch takes many sizes."""
     count, unit = bench.size((12, 25), tiny=(7, 2))
     prompts = subject.prompts([1 + unit * number for number in range(count)], shared=3 * unit + 14)
     return [
@@ -44,8 +44,13 @@ def _mixed_requests(bench: Bench, subject: Subject, loras: tuple[str | None, ...
     ]
 
 
+def repeating_request() -> Request:
+    """It samples from two tokens, so n-grams find drafts for it."""
+    return request([5, 6], max_tokens=40, logprobs=1, temperature=1, seed=0, allowed_token_ids=[5, 6])
+
+
 def _cramped(bench: Bench) -> dict[str, Any]:
-    """Too small a cache for the mixed requests together."""
+    """Options for a cache that is too small for the mixed requests together."""
     return {"kv_cache_tokens": bench.size(480, tiny=80), "swap_tokens": 4096}
 
 
@@ -54,21 +59,21 @@ def staging(bench: Bench) -> Figures:
     source, count = np.zeros(512, np.int32), bench.size(500, tiny=3)
     for _ in range(2):  # in the second round the pinned buffers come from torch's pool, with no delay
         copies: list[torch.Tensor] = []
-        started = Moment(bench.device)
+        started = DeviceEvent(bench.device)
         bench.hold_device()
         for number in range(count):
             source[:] = number
             copies.append(download(upload(source, np.int32, bench.device)))
-        Moment(bench.device).seconds_since(started)
+        DeviceEvent(bench.device).seconds_since(started)
         assert all((copy == number).all() for number, copy in enumerate(copies)), "a buffer was rewritten"
     return {"copies": count}
 
 
 def graphs_against_eager(bench: Bench, shape: str) -> Figures:
-    """Bit for bit, which needs `--deterministic`, because padding changes cuBLAS's choice of kernel."""
+    """Graphs give eager mode's bits. That needs `--deterministic`, as padding changes cuBLAS's kernel."""
     subject, adapted = Subject(bench, shape), shape != "8b"
     options = {"deterministic": True} | (adapter_options(subject) if adapted else {})
-    requests = _mixed_requests(bench, subject, (None, "all", "some") if adapted else (None,))
+    requests = mixed_requests(bench, subject, (None, "all", "some") if adapted else (None,))
     requests.append(request(subject.prompts([bench.size(6000, tiny=70)])[0], max_tokens=80, logprobs=1))
     eager = generate(subject.engine(cuda_graphs=False, run_ahead=False, **options), requests)
     assert_same(generate(subject.engine(**options), requests), eager, "with graphs and run-ahead")
@@ -78,7 +83,7 @@ def graphs_against_eager(bench: Bench, shape: str) -> Figures:
 def invariance(bench: Bench, shape: str) -> Iterator[Figures]:
     """Tokens and logprobs have the same bits alone, and batched, chunked, cached and preempted."""
     subject = Subject(bench, shape)
-    requests = _mixed_requests(bench, subject)
+    requests = mixed_requests(bench, subject)
     alone = generate(subject.engine(deterministic=True, max_seqs=1, prefix_caching=False), requests)
     for preemption in "swap", "recompute":
         engine = subject.engine(
@@ -95,12 +100,10 @@ def invariance(bench: Bench, shape: str) -> Iterator[Figures]:
 
 
 def speculation(bench: Bench, proposer: str) -> Iterator[Figures]:
-    """The model drafts for itself. For n-grams, the last request samples from two tokens, and so repeats."""
+    """The model drafts for itself."""
     subject = Subject(bench, "qwen3")
-    requests = _mixed_requests(bench, subject)
-    requests.append(
-        request([5, 6], max_tokens=40, logprobs=1, temperature=1, seed=0, allowed_token_ids=[5, 6])
-    )
+    requests = mixed_requests(bench, subject)
+    requests.append(repeating_request())
     plain = generate(subject.engine(deterministic=True), requests)
     options = {"ngram_speculation": True} if proposer == "n-grams" else {"draft_model": str(subject.folder)}
     engine = subject.engine(deterministic=True, speculation_backoff=False, **options)
@@ -114,15 +117,15 @@ def speculation(bench: Bench, proposer: str) -> Iterator[Figures]:
 def kv_sharing(bench: Bench) -> Iterator[Figures]:
     """The second round finds its prompts only in host memory."""
     subject = Subject(bench, "qwen3")
-    requests = _mixed_requests(bench, subject)[: bench.size(12, tiny=1)]
+    requests = mixed_requests(bench, subject)[: bench.size(12, tiny=1)]
     engine = subject.engine(deterministic=True, kv_host_bytes=2**29, kv_load="always")
     core = core_of(engine)
     with _forbidding_waits(bench):
         computed = generate(engine, requests)
-        core.scheduler.pool.forget_prefixes()
+        core.scheduler.kv.reset_prefix_cache()
         core.runner.kv.fill_(float("nan"))  # type: ignore[attr-defined]
         loaded = generate(engine, requests)
-    counts = core.load().sharing
+    counts = core.load().attached(TransferCounts)
     assert counts is not None
     assert counts.loaded, f"nothing was loaded: {counts}"
     yield {"loaded": counts.loaded, "tokens loaded a second": round(counts.load_rate)}
@@ -139,7 +142,7 @@ def no_stalls(bench: Bench) -> Figures:
     with triton.knobs.runtime.scope(), _forbidding_waits(bench):
         triton.knobs.runtime.jit_post_compile_hook = lambda **build: compiled.append(build["repr"])
         for loras in (None,), ("all", "some", None):
-            generate(engine, _mixed_requests(bench, subject, loras))
+            generate(engine, mixed_requests(bench, subject, loras))
     assert not compiled, f"compiled while serving: {compiled}"
     return {"preemptions": core_of(engine).load().preemptions}
 

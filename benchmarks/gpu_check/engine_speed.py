@@ -12,9 +12,9 @@ from benchmarks.gpu_check.model_checks import adapter_options
 from benchmarks.gpu_check.subjects import Subject, core_of, request
 from tailrace import Request, StructuredOutputs
 from tailrace_engine import Engine
-from tailrace_engine.core_messages import StepOutput
-from tailrace_engine.execution.device import Moment
-from tailrace_engine.models import load_model
+from tailrace_engine.messages import StepOutput
+from tailrace_engine.models.registry import load_model
+from tailrace_kernels.staging import DeviceEvent
 
 _SHARES_OF_LIMIT = {"batch 1": 0.75, "batch 64": 0.65}
 _names = map(str, itertools.count())
@@ -99,7 +99,10 @@ def decode_step(bench: Bench, shape: str) -> Iterator[Figures]:
     for name, lengths in batches.items():
         with Batch(engine, _decoding(subject, lengths)) as batch:
             before, seconds = batch.device_seconds(bench), batch.seconds_per_token(steps)
-            tokens = sum(each.computed for each in batch.core.scheduler.running) - len(lengths) * steps / 2
+            tokens = (
+                sum(each.num_computed_tokens for each in batch.core.scheduler.running)
+                - len(lengths) * steps / 2
+            )
             busy = (before + batch.device_seconds(bench)) / 2  # the contexts grow, so the two lie either side
         share = subject.bytes_read(tokens) / bench.bandwidth / seconds
         step = {"step_ms": _milliseconds(seconds), "device_ms": _milliseconds(busy)}
@@ -175,12 +178,12 @@ def deterministic_cost(bench: Bench, shape: str) -> Iterator[Figures]:
 
 
 def weight_loading(bench: Bench, shape: str) -> Figures:
-    """From files that the host has cached, as it has after a download, to the device."""
+    """The time to load weights onto the device from files in the page cache, as after a download."""
     subject, kernels = Subject(bench, shape), bench.kernels()
     size = sum(path.stat().st_size for path in subject.folder.glob("*.safetensors"))
     release_memory()
     started = time.perf_counter()
     load_model(subject.folder, kernels, None)
-    Moment(bench.device).wait()
+    DeviceEvent(bench.device).wait()
     seconds = time.perf_counter() - started
     return {"gb": round(size / 1e9, 2), "seconds": round(seconds, 2), "gb_per_second": size / 1e9 / seconds}

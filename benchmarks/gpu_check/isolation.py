@@ -90,18 +90,18 @@ class Isolated:
             self._folder.cleanup()
 
     def _dump_stacks(self, process: BaseProcess) -> None:
-        """The child writes them to a log of its own, and a worker's core to the worker's as it aborts."""
+        """The child writes its stacks to a log of its own, and a worker's core to the worker's log."""
         with contextlib.suppress(psutil.NoSuchProcess):
             child = psutil.Process(process.pid)
             child.send_signal(signal.SIGUSR1)
             for below in reversed(child.children(recursive=True)):
-                if "tailrace_worker.core_main" in below.cmdline():
+                if "tailrace_worker.core.main" in below.cmdline():
                     below.rlimit(psutil.RLIMIT_CORE, (0, 0))
                     below.send_signal(signal.SIGABRT)
         process.join(0.3)
 
     def _last_lines(self) -> dict[str, list[str]]:
-        """Of each `*.log` file that the child has in its temporary folder."""
+        """The last lines of each `*.log` file in the child's temporary folder."""
         logs = {}
         for path in Path(self._folder.name).glob("*.log"):
             with contextlib.suppress(FileNotFoundError):

@@ -1,5 +1,6 @@
 """Each Triton kernel against the reference back end. A check's figures are its largest errors."""
 
+import itertools
 import mmap
 from typing import Any, get_args
 
@@ -8,24 +9,29 @@ from torch import Tensor
 from torch.testing import assert_close
 
 from benchmarks.gpu_check.bench import Bench, Figures
-from tailrace_kernels import torch_sampling
-from tailrace_kernels.interface import NO_TOKEN, Gelu, HeadNorms, Kernels, LayerNorm
-from tailrace_kernels.reference import ReferenceKernels
+from tailrace_kernels.interface import NO_TOKEN, Activation, HeadNorms, Kernels, LayerNorm
+from tailrace_kernels.reference import sampling as torch_sampling
+from tailrace_kernels.reference.backend import ReferenceKernels
 from tests.support.fp8 import random_fp8_matrix, rounded_product
-from tests.support.ragged import AttentionCase, random_lengths, sampling_batch
+from tests.support.ragged import AttentionCase, LatentCase, random_lengths, rotary_table, sampling_batch
 
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _DTYPES = ("bfloat16", "float16")
 _Shape = tuple[int, int, int, dict[str, Any]]  # query heads, KV heads, head size and attention's options
-# The first two are those of the two models.
+# The first two shapes are those of the 8B and 0.6B models.
 _ATTENTION_SHAPES: list[_Shape] = [
     (32, 8, 128, {}),
     (16, 8, 128, {}),
     (9, 3, 64, {"window": 100}),
     (8, 4, 256, {"softcap": 2.0}),
     (12, 12, 64, {"causal": False}),
+    (64, 8, 64, {"window": 128, "sinks": True}),
+    (32, 4, 512, {}),
 ]
-_TINY_SHAPES: list[_Shape] = [(2, 1, 16, {"window": 12, "softcap": 2.0}), (1, 1, 16, {"causal": False})]
+_TINY_SHAPES: list[_Shape] = [
+    (2, 1, 16, {"window": 12, "softcap": 2.0, "sinks": True}),
+    (1, 1, 16, {"causal": False}),
+]
 _VOCABULARIES = [128256, 151936]
 _FILTERS: list[dict[str, float]] = [
     {"temperature": 0.7, "min_p": 0.02, "top_k": 50, "top_p": 0.9},
@@ -39,7 +45,8 @@ _FILTERS: list[dict[str, float]] = [
 def _error(actual: Tensor, expected: Tensor) -> float:
     tolerance = _TOLERANCES[expected.dtype]
     assert_close(actual, expected, atol=tolerance, rtol=tolerance)
-    return float((actual.float() - expected.float()).abs().max())
+    # Only equal infinities can differ by NaN here.
+    return float((actual.float() - expected.float()).nan_to_num().abs().max())
 
 
 def attention_error(actual: Tensor, expected: Tensor) -> float:
@@ -55,7 +62,7 @@ def _reference(kernels: Kernels) -> ReferenceKernels:
 
 
 def _in_triton_layout(reference_kv: Tensor) -> Tensor:
-    return reference_kv.permute(0, 2, 3, 1, 4).contiguous()
+    return torch.unflatten(reference_kv, 3, (2, -1)).permute(0, 3, 2, 1, 4).flatten(1)
 
 
 def attention(bench: Bench, dtype: str, *modes: str) -> Figures:
@@ -64,8 +71,10 @@ def attention(bench: Bench, dtype: str, *modes: str) -> Figures:
     reference = _reference(kernels)
     batches = [random_lengths(0, 7, 1500), [(4000, 1), (0, 1)], [(n % 70, 1) for n in range(300)]]
     shapes = _ATTENTION_SHAPES[: 2 if modes else None]
-    for heads, kv_heads, head_size, options in bench.size(shapes, tiny=_TINY_SHAPES):
-        errors = []
+    for heads, kv_heads, head_size, settings in bench.size(shapes, tiny=_TINY_SHAPES):
+        errors, options = [], dict(settings)
+        if "sinks" in options:
+            options["sinks"] = 3 * bench.random(torch.float32, heads)
         for lengths in bench.size(batches, tiny=[[(17, 3)]]):
             case = AttentionCase(lengths, heads=heads, kv_heads=kv_heads, head_size=head_size)
             queries, layer_kv, batch = case.prepare(reference)
@@ -75,7 +84,33 @@ def attention(bench: Bench, dtype: str, *modes: str) -> Figures:
             first, *others = (kernels.attention(*arguments, **options) for _ in range(bench.size(5, tiny=1)))
             errors.append(attention_error(first, expected))
             assert all(torch.equal(first, other) for other in others), "the same input gave different bits"
-        figures[f"{heads} heads, {kv_heads} KV heads of {head_size}, {options}"] = max(errors)
+        figures[f"{heads} heads, {kv_heads} KV heads of {head_size}, {settings}"] = max(errors)
+    return figures
+
+
+def latent(bench: Bench) -> Figures:
+    """At DeepSeek-V3's sizes. A token must also have the same bits prefilled, decoded, and in any batch."""
+    heads, size, rotary_size, narrow = bench.size((128, 512, 64, 128), tiny=(2, 16, 8, 8))
+    lengths, figures = bench.size([3000, 1, 70], tiny=[3, 1]), {}
+    case = LatentCase(lengths, heads=heads, latent_size=size, rotary_size=rotary_size)
+    case.keys = [keys.to(torch.float8_e4m3fn).float() for keys in case.keys]
+    last = [(sequence, length - 1, length) for sequence, length in enumerate(lengths)]
+    for fp8_kv in bench.size([False, True], tiny=[True]):
+        kernels = bench.kernels(fp8_kv=fp8_kv)
+        cache = case.filled_cache(kernels)
+        decoded = case.attend(kernels, cache, last)
+        figures["attention" + " fp8" * fp8_kv] = attention_error(decoded, case.exact(last).to(decoded))
+        whole = case.attend(kernels, cache, [(0, 0, lengths[0])])
+        assert torch.equal(whole[-1], decoded[0]), "a token has other bits prefilled and decoded"
+    for outputs, inputs in (narrow, size), (size, narrow):
+        x = bench.random(kernels.dtype, bench.size(1100, tiny=2), heads * inputs)
+        weights = bench.random(kernels.dtype, heads, outputs, inputs) * inputs**-0.5
+        together = kernels.latent.head_linear(x, weights)
+        figures[f"{outputs} by {inputs}"] = _error(
+            together, _reference(kernels).latent.head_linear(x, weights)
+        )
+        alone = kernels.latent.head_linear(x[-1:], weights)
+        assert torch.equal(alone, together[-1:]), "a row has other bits alone"
     return figures
 
 
@@ -127,21 +162,34 @@ def rotary(bench: Bench) -> Figures:
 
 def head_norms_and_plain_store(bench: Bench) -> Figures:
     kernels, figures = bench.kernels(), {}
-    for heads, kv_heads, head_size, _ in bench.size(_ATTENTION_SHAPES, tiny=_TINY_SHAPES[:1]):
+    shapes = bench.size(_ATTENTION_SHAPES, tiny=_TINY_SHAPES[:1])
+    # With a partial rotation, the values are normalized too.
+    for (heads, kv_heads, head_size, _), partial in itertools.product(shapes, [False, True]):
         lengths = bench.size(random_lengths(1, 7, 300), tiny=[(0, 2)])
         case = AttentionCase(lengths, heads=heads, kv_heads=kv_heads, head_size=head_size)
         qkv = torch.cat([case.qkv[s][start:end] for s, start, end in case.new_spans]).to(
             bench.device, kernels.dtype
         )
         query_gain, key_gain = (1 + bench.random(kernels.dtype, head_size) / 10 for _ in range(2))
-        norms = HeadNorms(query_gain, key_gain, 1e-6)
+        norms = HeadNorms(query_gain, key_gain, 1e-6, values=partial)
+        cos_sin = rotary_table(len(case.cos_sin), head_size // 4 if partial else head_size).to(bench.device)
         results = []
         for backend in kernels, _reference(kernels):
             normed, plain = case.empty_cache(backend), case.empty_cache(backend)
-            batch, cos_sin = normed.batch(case.new_spans), case.cos_sin.to(bench.device)
+            batch = normed.batch(case.new_spans)
             results.append(
                 [
-                    backend.rotate_and_store(qkv.clone(), cos_sin, normed.layer_kv, batch, norms),
+                    backend.rotate_and_store(
+                        qkv.clone(),
+                        cos_sin,
+                        batch.positions,
+                        normed.layer_kv,
+                        batch.slots,
+                        norms,
+                        0,
+                        head_size,
+                    ),
+                    backend.rotate(qkv, cos_sin, batch.positions),
                     backend.store_kv(qkv, head_size, plain.layer_kv, batch.slots),
                     *(
                         (
@@ -151,7 +199,9 @@ def head_norms_and_plain_store(bench: Bench) -> Figures:
                     ),
                 ]
             )
-        figures[f"{heads} heads, {kv_heads} KV heads of {head_size}"] = max(map(_error, *results))
+        figures[f"{heads} heads, {kv_heads} KV heads of {head_size}" + ", partial" * partial] = max(
+            map(_error, *results)
+        )
     return figures
 
 
@@ -169,6 +219,10 @@ def norm(bench: Bench) -> Figures:
                 _error(kernels.rms_norm(x, weight, 1e-5), reference.rms_norm(x, weight, 1e-5)),
                 _error(kernels.add_rms_norm(x, residual, weight, 1e-5), expected),
                 _error(residual, expected_residual),
+            )
+            groups = weight.float().view(4, -1)
+            figures[f"{dtype} {width} grouped"] = _error(
+                kernels.rms_norm(x, groups, 1e-5), reference.rms_norm(x, groups, 1e-5)
             )
             layer = LayerNorm(weight, bench.random(kernels.dtype, width), 1e-5)
             figures[f"{dtype} {width} layer"] = max(
@@ -191,9 +245,12 @@ def activation(bench: Bench) -> Figures:
             gate_up[0, 0], gate_up[0, 1] = -500, 500
             expected = _reference(kernels).gated_silu(gate_up)
             figures[f"{dtype} {width}"] = _error(kernels.gated_silu(gate_up), expected)
-            for kind in get_args(Gelu):
-                expected = _reference(kernels).gelu(gate_up, kind)
-                figures[f"{dtype} {width} {kind}"] = _error(kernels.gelu(gate_up, kind), expected)
+            for kind in get_args(Activation):
+                gate, up = gate_up.chunk(2, dim=1)
+                figures[f"{dtype} {width} {kind}"] = max(
+                    _error(kernels.activate(x, kind, times), _reference(kernels).activate(x, kind, times))
+                    for x, times in [(gate_up, None), (gate, up), (gate[:, 2:3], up)]
+                )
     return figures
 
 
@@ -215,7 +272,7 @@ def products(bench: Bench) -> Figures:
 
 
 def fp8_products(bench: Bench) -> Figures:
-    """Against float64 on the same rounded inputs, or on unrounded ones if this GPU widens the weights."""
+    """FP8 products against float64, whose inputs are rounded alike unless this GPU has no FP8 product."""
     kernels = bench.kernels()
     figures: Figures = {"scaled": kernels.gpu.multiplies_fp8}
     for outputs, inputs in bench.size([(4096, 14336), (28672, 4096), (1000, 1040)], tiny=[(20, 144)]):
@@ -226,7 +283,7 @@ def fp8_products(bench: Bench) -> Figures:
             ("block", 128, None),
         ):
             matrix = random_fp8_matrix(outputs, inputs, group, input_scale)
-            packed = kernels.pack_fp8([matrix])
+            packed = kernels.pack(matrix)
             together = kernels.linear(x, packed)
             if kernels.gpu.multiplies_fp8:
                 exact = rounded_product(x, matrix)
@@ -250,7 +307,7 @@ def blocks(bench: Bench) -> Figures:
 
 
 def sampling(bench: Bench) -> Figures:
-    """Against plain torch. Two logarithms may differ in the last bit, which can change a token."""
+    """Sampling against plain torch. A logarithm's last bit may differ, which can change a token."""
     kernels, figures, rows = bench.kernels(), {}, bench.size(256, tiny=2)
     filters = [{"temperature": 0.0}, *bench.size([{"temperature": 1e-4}, *_FILTERS], tiny=_FILTERS[:1])]
     for vocabulary in bench.size(_VOCABULARIES, tiny=[30]):
@@ -271,7 +328,7 @@ def sampling(bench: Bench) -> Figures:
 
 
 def sampled_frequencies(bench: Bench) -> Figures:
-    """Against probabilities in float64. A figure is the likeliest tokens' worst count, in deviations."""
+    """Token counts against float64's probabilities. A figure is the worst error, in standard deviations."""
     kernels, figures, (rows, rounds) = bench.kernels(), {}, bench.size((256, 200), tiny=(3, 1))
     row = 4 * bench.random(torch.float32, bench.size(_VOCABULARIES[-1], tiny=30))
     logits, seeds = row.repeat(rows, 1), torch.arange(rows)

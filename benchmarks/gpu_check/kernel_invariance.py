@@ -5,7 +5,7 @@ import torch
 from benchmarks.gpu_check.bench import Bench, Figures
 from benchmarks.gpu_check.kernel_checks import attention_error
 from tailrace_kernels.interface import PackedWeight
-from tailrace_kernels.reference import ReferenceKernels
+from tailrace_kernels.reference.backend import ReferenceKernels
 from tests.support.fp8 import random_fp8_matrix
 from tests.support.ragged import AttentionCase
 
@@ -59,12 +59,11 @@ def attention(bench: Bench, mode: str = "default") -> Figures:
 def product(bench: Bench, matrix: str, kind: str) -> Figures:
     """The last rows of a batch are multiplied by themselves, so each also has another place in its tile."""
     outputs, inputs = bench.size(_MATRICES[matrix], tiny=(20, 144))
-    # FP8 products need no `--deterministic`, unless this GPU widens their weights.
-    kernels = bench.kernels(deterministic=kind != "fp8" or not bench.kernels().gpu.multiplies_fp8)
+    kernels = bench.kernels(deterministic=kind != "fp8")  # FP8 products need no `--deterministic`.
     weights: dict[str, PackedWeight] = {}
     if kind == "fp8":
         for group in inputs, 128:
-            weights[f"groups of {group}"] = kernels.pack_fp8([random_fp8_matrix(outputs, inputs, group)])
+            weights[f"groups of {group}"] = kernels.pack(random_fp8_matrix(outputs, inputs, group))
     else:
         weights["16 bits"] = kernels.pack(bench.random(kernels.dtype, outputs, inputs) * inputs**-0.5)
     multiply = kernels.logits if matrix == "logits" else kernels.linear

@@ -11,10 +11,12 @@ from torch import Tensor
 from benchmarks.gpu_check.bench import Bench, Figures
 from tailrace_kernels.interface import Kernels, PackedWeight
 from tests.support.fp8 import random_fp8_matrix
+from tests.support.grouped_matrices import FORMATS
 from tests.support.ragged import sampling_batch
 
 _LAYER = {"qkv": (6144, 4096), "out": (4096, 4096), "gate and up": (28672, 4096), "down": (4096, 14336)}
 _BEYOND_THE_CACHE = 150_000_000  # elements of weights, which no GPU's L2 cache holds
+_PACKED = {"awq": 4, "gptq": 4, "nvfp4": 4, "fp8-by-block": 2}  # how many fit in the bytes of a plain one
 _FILTERS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0.0},
     "plain": {},
@@ -34,7 +36,10 @@ def products(bench: Bench) -> Iterator[Figures]:
         kinds["deterministic"] = invariant, plain
         for kind, group in ("fp8 by row", inputs), ("fp8 by block", 128):
             matrix = random_fp8_matrix(outputs, inputs, group)
-            kinds[kind] = usual, [usual.pack_fp8([matrix]) for _ in copies]
+            kinds[kind] = usual, [usual.pack(matrix) for _ in copies]
+        for kind, factor in bench.size(_PACKED, tiny={"awq": 1}).items():
+            matrix = FORMATS[kind](outputs, inputs)
+            kinds[f"packed {kind}"] = usual, [usual.pack(matrix) for _ in range(factor * len(copies))]
         figures: dict[str, dict[str, float]] = {}
         for rows in bench.size([1, 64, 256, 8192], tiny=[1]):
             x, size = bench.random(usual.dtype, rows, inputs), f"{rows} rows"
@@ -56,7 +61,7 @@ def _multiply(kernels: Kernels, x: Tensor, weights: Iterator[PackedWeight]) -> T
 
 
 def sampling(bench: Bench) -> Iterator[Figures]:
-    """In microseconds, with Qwen's vocabulary."""
+    """The time to sample, in microseconds, with Qwen's vocabulary."""
     kernels = bench.kernels()
     for rows in bench.size([1, 256], tiny=[1]):
         logits, figures = 3 * bench.random(torch.float32, rows, bench.size(151936, tiny=30)), {}

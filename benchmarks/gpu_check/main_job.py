@@ -11,7 +11,7 @@ from benchmarks.gpu_check.accuracy import against_transformers, assert_same
 from benchmarks.gpu_check.bench import Bench, Figures
 from benchmarks.gpu_check.service import Streams, Worker, connect
 from benchmarks.gpu_check.subjects import Subject, request
-from tailrace.private_redis import PrivateRedis
+from tailrace.redis_io.private_redis import PrivateRedis
 
 _TEXT = "water leaves the mill by the tailrace"
 

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from benchmarks.gpu_check.accuracy import against_transformers
 from benchmarks.gpu_check.bench import Bench, Figures
-from benchmarks.gpu_check.checkpoints import END, cached, load_reference, make_tokenizer, save_random_model
+from benchmarks.gpu_check.checkpoints import cached, load_reference
 from benchmarks.gpu_check.subjects import generate, start_engine
+from benchmarks.random_weights import END, make_tokenizer, save_random_model
 from tailrace import Request, Sampling, Transcription
 
 _RATE = 16_000
@@ -36,7 +37,7 @@ def _sampling(bench: Bench, seed: int, **options: Any) -> Sampling:
 
 
 def whisper(bench: Bench) -> Figures:
-    """With whisper-small's widths. The second clip is resampled, and has timestamps."""
+    """A model with whisper-small's widths. The second clip is resampled, and has timestamps."""
     folder, generator = _whisper_folder(bench), np.random.default_rng(0)
     requests = []
     for number, (seconds, rate) in enumerate([(29, _RATE), (3, 44_100)]):
@@ -83,14 +84,14 @@ def _whisper_folder(bench: Bench) -> Path:
         }
 
     def write(folder: Path) -> None:
-        save_random_model(bench, folder, "AutoModelForSpeechSeq2Seq", settings)
+        save_random_model(bench.device, folder, "AutoModelForSpeechSeq2Seq", settings)
         make_tokenizer(vocabulary - _TIMESTAMPS, _WHISPER_TOKENS).save_pretrained(folder)
 
     return cached(bench, "whisper", settings, write)
 
 
 def smolvlm(bench: Bench) -> Figures:
-    """With SmolVLM-256M's widths. The images are cut into different numbers of tiles."""
+    """A model with SmolVLM-256M's widths. The images are cut into different numbers of tiles."""
     folder, generator = _smolvlm_folder(bench), np.random.default_rng(0)
     processor, requests = _processor(bench, transformers.AutoTokenizer.from_pretrained(folder)), []
     banned = {processor.image_token_id: -100.0}  # In an output, transformers would take it for an image.
@@ -124,7 +125,7 @@ def smolvlm(bench: Bench) -> Figures:
 
 
 def _processor(bench: Bench, tokenizer: Any) -> Any:
-    """It scales with Pillow, as the engine does. Where torchvision is installed, the default would not."""
+    """A processor that resizes with Pillow, as the engine does. The default would prefer torchvision."""
     from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
     tile, tile_tokens = bench.size((512, 64), tiny=(64, 1))
@@ -146,7 +147,7 @@ def _smolvlm_folder(bench: Bench) -> Path:
     settings |= {"image_token_id": tokenizer.convert_tokens_to_ids("<image>"), "pad_token_id": None}
 
     def write(folder: Path) -> None:
-        save_random_model(bench, folder, "AutoModelForImageTextToText", settings)
+        save_random_model(bench.device, folder, "AutoModelForImageTextToText", settings)
         _processor(bench, tokenizer).save_pretrained(folder)
 
     return cached(bench, "smolvlm", settings, write)

@@ -27,9 +27,9 @@ _ADAPTERS: dict[str, dict[str, Any]] = {
 }
 
 
-def _requests(subject: Subject, lora: str | None = None) -> list[Request]:
-    """Greedy and sampled ones take turns. The longest prompt is computed in chunks, beside decoding rows."""
-    prompts = subject.prompts(subject.bench.size([1, 15, 16, 100, 700, 2500], tiny=[2, 40]))
+def varied_requests(subject: Subject, lora: str | None = None, longest: int = 2500) -> list[Request]:
+    """Greedy and sampled requests alternate. The longest prompt is prefilled in chunks, beside decodes."""
+    prompts = subject.prompts(subject.bench.size([1, 15, 16, 100, 700, longest], tiny=[2, 40]))
     new_tokens = subject.bench.size(40, tiny=6)
     return [
         request(prompt, lora, max_tokens=new_tokens, logprobs=2, temperature=number % 2, seed=number)
@@ -39,7 +39,7 @@ def _requests(subject: Subject, lora: str | None = None) -> list[Request]:
 
 def decoder(bench: Bench, shape: str, dtype: str = "bfloat16") -> Iterator[Figures]:
     subject = Subject(bench, shape)
-    requests = _requests(subject)
+    requests = varied_requests(subject)
     variants: dict[str, dict[str, Any]] = {"default": {}}
     if shape == "8b":
         variants["eager"] = {"cuda_graphs": False, "run_ahead": False}
@@ -51,7 +51,7 @@ def decoder(bench: Bench, shape: str, dtype: str = "bfloat16") -> Iterator[Figur
 def _on_triton(subject: Subject, folder: Path, **options: Any) -> tuple[list[Request], list[Result]]:
     """Only the Triton kernels compute in FP8, so the tiny mode interprets them, on one short request."""
     bench = subject.bench
-    requests = bench.size(_requests(subject), tiny=[request([3, 4], max_tokens=2, logprobs=2)])
+    requests = bench.size(varied_requests(subject), tiny=[request([3, 4], max_tokens=2, logprobs=2)])
     options |= bench.size({}, tiny={"kernels": "triton", "max_seqs": 1, "cuda_graphs": False})
     return requests, generate(start_engine(bench, folder, **options), requests)
 
@@ -134,7 +134,7 @@ def lora(bench: Bench) -> Iterator[Figures]:
     subject = Subject(bench, "qwen3")
     options = adapter_options(subject)
     folders: dict[str | None, str] = {None: ""} | dict(item.split("=", 1) for item in options["lora"])
-    requests = {name: _requests(subject, name) for name in folders}
+    requests = {name: varied_requests(subject, name) for name in folders}
     mixed = [each for alike in zip(*requests.values(), strict=True) for each in alike]
     results = generate(subject.engine(**options), mixed)
     for place, (name, folder) in enumerate(folders.items()):

@@ -105,7 +105,7 @@ def grammars(bench: Bench) -> Figures:
 
 
 def beams(bench: Bench) -> Figures:
-    """In float32, since in 16 bits a near tie would send the two searches different ways."""
+    """Beam search in float32, since in 16 bits a near tie would send the two searches different ways."""
     subject, width, new_tokens = Subject(bench, "llama"), 4, bench.size(24, tiny=5)
     prompts = subject.prompts(bench.size([3, 16, 200], tiny=[14]))
     requests = [

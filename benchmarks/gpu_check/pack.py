@@ -134,7 +134,7 @@ def check_size(folder: Path, checkout_bytes: int) -> int:
 
 
 def _checkout_bytes(bundle: Path) -> int:
-    """Of the files that git does not ignore, or of all files where there is no repository."""
+    """The size of the files that git does not ignore, or of all files if there is no repository."""
     command = ["git", "-C", str(ROOT), "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     if (ROOT / ".git").exists():
         paths = [ROOT / name for name in subprocess.check_output(command, text=True).split("\0")]

@@ -4,20 +4,20 @@ import psutil
 import torch
 
 from benchmarks.gpu_check.bench import Bench, Figures
-from tailrace_engine.execution.cuda_graphs import CudaRecorder
-from tailrace_engine.parallel.network import Network, Peers
-from tailrace_engine.parallel.place import LOOPBACK, Place
+from tailrace_engine.parallel.network import Network, TensorParallelGroup
+from tailrace_engine.parallel.rendezvous import LOOPBACK, Rendezvous
+from tailrace_engine.runner.cuda_graphs import CudaRecorder
 
 
 def collectives(bench: Bench) -> Figures:
     """A stage's collectives can be replayed in a graph, and their sockets listen on loopback."""
     earlier = _listening()
-    network = Network(Place(ranks=1, local_ranks=1, serves_store=True))
-    peers = Peers(network.group("check", 0, 1, bench.device.type), batch_invariant=False)
+    network = Network(Rendezvous(world_size=1, local_world_size=1, serves_store=True))
+    tp_group = TensorParallelGroup(network.group("check", 0, 1, bench.device.type), batch_invariant=False)
     x = torch.zeros(8, 64, device=bench.device)
 
     def step() -> torch.Tensor:
-        return peers.gather(peers.sum(2 * peers.first(x)))[0]
+        return tp_group.all_gather(tp_group.all_reduce(2 * tp_group.broadcast(x)))[0]
 
     replay = CudaRecorder()(step) if bench.device.type == "cuda" else step
     for value in 1, 5:

@@ -20,8 +20,8 @@ from redis import Redis
 from benchmarks.gpu_check.isolation import release_memory
 from benchmarks.gpu_check.subjects import Subject
 from tailrace import Output, Request, Result
-from tailrace.logprobs import Logprobs
-from tailrace_engine.parallel.processes import die_with_parent
+from tailrace.processes import die_with_parent
+from tailrace.wire.logprobs import Logprobs
 
 _KEYS = "tailrace:{default}:"
 _TINY_OPTIONS = ["--device=cpu", "--kernels=triton", "--run-ahead", "--threads=1", "--kv-cache-tokens=256"]
@@ -29,7 +29,7 @@ _TINY_OPTIONS += ["--max-seqs=2", "--max-step-tokens=16"]
 
 
 class Worker:
-    """Entering the block waits until it is ready. On a GPU it has no options but the given ones."""
+    """A worker, which is ready once the block is entered. On a GPU it has only the given options."""
 
     def __init__(self, subject: Subject, redis_url: str, name: str, *options: str) -> None:
         self.name, bench = name, subject.bench
@@ -141,7 +141,7 @@ def connect(url: str) -> Redis:
 
 
 def _joined(entries: list[Result]) -> Result:
-    """Of a request with one output. Its entries must have no gap and no repeat."""
+    """The whole result of a request with one output, whose entries must have no gap and no repeat."""
     assert entries[-1].error is None, f"a request failed: {entries[-1].error}"
     whole = Output(logprobs=Logprobs())
     assert whole.logprobs is not None

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu_check.bench import Bench
-from benchmarks.gpu_check.checkpoints import cached, load_reference, make_tokenizer, save_random_model
+from benchmarks.gpu_check.checkpoints import cached, load_reference
 from benchmarks.gpu_check.isolation import release_memory
+from benchmarks.random_weights import make_tokenizer, save_random_model
 from tailrace import Request, Result, Sampling
 from tailrace_engine import Engine, EngineConfig
-from tailrace_engine.core import EngineCore
+from tailrace_engine.core.engine_core import EngineCore
 
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -58,26 +59,26 @@ class Subject:
         self.folder = cached(bench, shape, self.settings, self._write)
 
     def _write(self, folder: Path) -> None:
-        save_random_model(self.bench, folder, "AutoModelForCausalLM", self.settings)
+        save_random_model(self.bench.device, folder, "AutoModelForCausalLM", self.settings)
         make_tokenizer(self.settings["vocab_size"]).save_pretrained(folder)
 
     def engine(self, **options: Any) -> Engine:
         return start_engine(self.bench, self.folder, **options)
 
     def reference(self, dtype: str = "bfloat16") -> Any:
-        """Of transformers' kinds of attention, only the eager one caps Gemma 2's scores."""
+        """The model in transformers, whose eager attention is the only kind that caps Gemma 2's scores."""
         release_memory()
         attention = "eager" if self.settings["model_type"] == "gemma2" else "sdpa"
         return load_reference(self.bench, self.folder, dtype=dtype, attn_implementation=attention)
 
     def prompts(self, lengths: list[int], *, shared: int = 0, seed: int = 0) -> list[list[int]]:
-        """Of whole words, since a prompt that ended inside a character would change its output's text."""
+        """Prompts of whole words, since one that ended inside a character would change its output's text."""
         generator, tokens = random.Random(seed), range(256, self.end)
         start = generator.choices(tokens, k=shared)
         return [start + generator.choices(tokens, k=length) for length in lengths]
 
     def bytes_read(self, context_tokens: float) -> float:
-        """By a decode step in 16 bits: every matrix but the input embedding, and the keys and values."""
+        """What a decode step reads in 16 bits: every matrix but the input embedding, and the KV cache."""
         vocabulary, hidden, inner, layers, heads, kv_heads, head_size = map(
             self.settings.__getitem__, _SIZES[:7]
         )
@@ -86,7 +87,7 @@ class Subject:
 
 
 def start_engine(bench: Bench, folder: Path, **options: Any) -> Engine:
-    """With a GPU's defaults, but for sizes that let several engines share it and start soon.
+    """An engine with a GPU's defaults, except for sizes that let several share the GPU and start soon.
 
     The tiny mode takes the CPU's kernels, since the interpreter is slow.
     """
@@ -100,12 +101,12 @@ def start_engine(bench: Bench, folder: Path, **options: Any) -> Engine:
 
 
 def core_of(engine: Engine) -> EngineCore:
-    """For its counts, and to time steps without the text layer, which a worker runs in another process."""
+    """The core, to read its counts and to time steps without the frontend, which a worker runs apart."""
     return engine._core
 
 
 def request(prompt: list[int], lora: str | None = None, **sampling: Any) -> Request:
-    """It is greedy and runs to its `max_tokens`, unless it says otherwise."""
+    """A request that is greedy and runs to its `max_tokens`, unless `sampling` says otherwise."""
     options: dict[str, Any] = {"temperature": 0, "ignore_eos": True} | sampling
     return Request(prompt_token_ids=prompt, lora=lora, sampling=Sampling(**options))
 

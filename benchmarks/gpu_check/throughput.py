@@ -11,7 +11,7 @@ from transformers.utils.import_utils import is_flash_attn_2_available, is_flash_
 from benchmarks.gpu_check.bench import Bench, Figures
 from benchmarks.gpu_check.service import Streams, Worker, connect
 from benchmarks.gpu_check.subjects import Subject, request
-from tailrace.private_redis import PrivateRedis
+from tailrace.redis_io.private_redis import PrivateRedis
 
 Serve = Callable[[list[list[int]], int], int]
 """Continues each prompt greedily by so many tokens, and returns how many came in all."""

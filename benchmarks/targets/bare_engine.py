@@ -1,21 +1,17 @@
 """`Engine` with no queue. It runs in a child, so that start-up and memory count as for the others."""
 
-import asyncio
 import gc
-import socket
 import sys
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from benchmarks.figures import Trace
-from benchmarks.processes import Child
+from benchmarks.peers.channel import serve
 from benchmarks.targets import Send
+from benchmarks.targets.script import generating_script
 from benchmarks.workloads import Job
 from tailrace import TailraceError
 from tailrace_engine import EngineConfig
@@ -36,38 +32,21 @@ def step_through(engine: "Engine", jobs: list[Job], sampling: dict[str, Any]) ->
     return traces
 
 
-@asynccontextmanager
-async def bare_engine(config: EngineConfig) -> AsyncIterator[Send]:
-    with TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
-        address = str(Path(folder, "engine"))
-        listener.bind(address)
-        listener.listen()
-        listener.setblocking(False)
-        with Child.module(__name__, address, msgspec.json.encode(config).decode()) as child:
-            channel, _ = await child.unless_it_exits(asyncio.get_running_loop().sock_accept(listener))
-            reader, writer = await asyncio.open_connection(sock=channel, limit=2**30)
-
-            async def exchange(jobs: list[Job], sampling: dict[str, Any]) -> list[Trace]:
-                writer.write(msgspec.json.encode((jobs, sampling)) + b"\n")
-                if not (line := await reader.readline()):
-                    await asyncio.Future()  # the child is exiting, and its last words say why
-                return msgspec.json.decode(line, type=list[Trace])
-
-            with closing(writer):
-                yield lambda jobs, sampling: child.unless_it_exits(exchange(jobs, sampling))
+def bare_engine(config: EngineConfig) -> AbstractAsyncContextManager[Send]:
+    return generating_script([sys.executable, "-m", __name__, msgspec.json.encode(config).decode()])
 
 
-def _serve(address: str, config: str) -> None:
-    """Answer each line of jobs with a line of traces."""
+def _serve(config: str) -> None:
     from tailrace_engine import Engine
 
     engine = Engine(msgspec.json.decode(config, type=EngineConfig))
-    gc.freeze()  # as the worker does
-    with socket.socket(socket.AF_UNIX) as channel:
-        channel.connect(address)
-        for line in channel.makefile("rb"):
-            jobs, sampling = msgspec.json.decode(line, type=tuple[list[Job], dict[str, Any]])
-            channel.sendall(msgspec.json.encode(step_through(engine, jobs, sampling)) + b"\n")
+    gc.freeze()  # The worker does this too.
+
+    def answer(question: dict[str, Any]) -> Any:
+        jobs = msgspec.convert(question["jobs"], list[Job])
+        return msgspec.to_builtins(step_through(engine, jobs, question["sampling"]))
+
+    serve(answer)
 
 
 if __name__ == "__main__":

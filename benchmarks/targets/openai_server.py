@@ -16,7 +16,7 @@ from benchmarks.processes import Child
 from benchmarks.targets import Send
 from benchmarks.workloads import Job
 from tailrace import TailraceError
-from tailrace.private_redis import free_port
+from tailrace.redis_io.private_redis import free_port
 from tailrace.safe_text import excerpt
 
 _SILENCE_SECONDS = 3600  # a request may wait behind a whole round

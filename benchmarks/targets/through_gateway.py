@@ -20,8 +20,8 @@ from benchmarks.targets.openai_server import record_event
 from benchmarks.targets.through_redis import TAILRACE, start_worker
 from benchmarks.workloads import Job
 from tailrace import TailraceError
-from tailrace.keys import DEFAULT_NAMESPACE, DEFAULT_QUEUE
-from tailrace.private_redis import PrivateRedis, free_port
+from tailrace.redis_io.keys import DEFAULT_NAMESPACE, DEFAULT_QUEUE
+from tailrace.redis_io.private_redis import PrivateRedis, free_port
 from tailrace.safe_text import excerpt
 from tailrace_engine import EngineConfig
 

@@ -14,8 +14,8 @@ from benchmarks.processes import Child
 from benchmarks.targets import Send
 from benchmarks.workloads import Job
 from tailrace import AsyncClient
-from tailrace.keys import DEFAULT_NAMESPACE, DEFAULT_QUEUE
-from tailrace.private_redis import PrivateRedis
+from tailrace.redis_io.keys import DEFAULT_NAMESPACE, DEFAULT_QUEUE
+from tailrace.redis_io.private_redis import PrivateRedis
 from tailrace_engine import EngineConfig
 
 TAILRACE = str(Path(sysconfig.get_path("scripts"), "tailrace"))

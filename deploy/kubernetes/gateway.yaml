@@ -6,6 +6,15 @@ spec:
   selector: {app.kubernetes.io/name: tailrace-gateway}
   ports: [{name: http, port: 8000, targetPort: http}]
 ---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: storage
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 100Gi}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -23,7 +32,18 @@ spec:
       enableServiceLinks: false # a service named `tailrace` would set TAILRACE_PORT
       securityContext:
         runAsNonRoot: true
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
+      affinity: # only the pods of one node can share a ReadWriteOnce volume
+        podAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels: {app.kubernetes.io/name: tailrace-gateway}
+      volumes:
+        - {name: storage, persistentVolumeClaim: {claimName: storage}}
+        - {name: tmp, emptyDir: {}} # a running batch keeps its rows here
       containers:
         - name: gateway
           image: tailrace:gateway
@@ -41,6 +61,11 @@ spec:
             - {name: TAILRACE_HOST, value: 0.0.0.0}
             - {name: TAILRACE_PORT, value: "8000"}
             - {name: TAILRACE_DRAIN_SECONDS, value: "25"}
+            - {name: TMPDIR, value: /tmp}
+            - {name: TAILRACE_STORAGE, value: /var/lib/tailrace}
+          volumeMounts:
+            - {name: storage, mountPath: /var/lib/tailrace}
+            - {name: tmp, mountPath: /tmp}
           ports: [{name: http, containerPort: 8000}]
           lifecycle:
             preStop: # it stops listening at SIGTERM, which must not come before the service has dropped it
@@ -55,7 +80,7 @@ spec:
             initialDelaySeconds: 10
             timeoutSeconds: 5
           resources:
-            requests: {cpu: 250m, memory: 256Mi}
+            requests: {cpu: 250m, memory: 512Mi}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

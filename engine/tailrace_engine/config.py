@@ -4,17 +4,17 @@ import math
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from tailrace.errors import TailraceError
+from tailrace.wire.errors import TailraceError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_LOWEST = {"swap_tokens": 0, "max_stop_strings": 0, "max_logprobs": -1}  # any other integer starts at 1
+_LOWEST = {"swap_tokens": 0, "max_stop_strings": 0, "max_logprobs": -1}  # Any other integer starts at 1.
 _HIGHEST = {"speculative_tokens": 63}
 
 
 @dataclass(frozen=True, repr=False)
 class Injected:
-    """What each rank makes for itself, by calling `module:name` with keywords that may be secret."""
+    """Each rank makes its own object, by calling `module:name` with keywords that may be secret."""
 
     factory: str
     arguments: dict[str, Any]
@@ -31,23 +31,23 @@ class EngineConfig:
     device: str = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one, and stops if torch cannot use it."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Of activations and the KV cache. `auto` is float32 on a CPU and 16 bits on a GPU."""
-    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
-    """`fp8` keeps keys and values in 8 bits on a GPU, for twice the tokens at some cost in accuracy."""
+    """The type of activations and the KV cache. `auto` is float32 on a CPU and 16 bits on a GPU."""
+    kv_cache_dtype: Literal["auto", "float16", "fp8"] = "auto"
+    """`float16` on a CPU, or `fp8` on a GPU, holds twice the tokens at some cost in accuracy."""
     deterministic: bool = False
     """A batch-invariant matrix product on a GPU, so a resumed request gives the same bytes, as on a CPU."""
     kernels: Literal["auto", "cpu", "triton", "reference"] = "auto"
     """The kernel back end. `reference` is plain torch, for checking only."""
     check_kernels: bool | None = None
     """Compare Triton kernels with plain torch at start, and stop if they differ. Unset is on for a GPU."""
-    quantization: Literal["int8"] | None = None
-    """Quantize weights at load, on a CPU."""
+    quantization: Literal["int8", "w8a8", "int4"] | None = None
+    """Quantize weights at load, on a CPU. `w8a8` and `int4` also round activations to 8 bits."""
     threads: int | None = None
     """CPU threads, of each rank. Unset follows the CPU quota and affinity."""
     pipeline_parallel: int = 1
     """Split the layers into this many stages, each with its own process and GPU."""
     tensor_parallel: int = 1
-    """Split every layer into this many parts, each with its own process and GPU."""
+    """Split every layer into this many shards, each with its own process and GPU."""
     max_seqs: int | None = None
     """Sequences in one batch. Unset is 64 on a CPU and 256 on a GPU."""
     max_step_tokens: int | None = None
@@ -79,17 +79,17 @@ class EngineConfig:
     cuda_graphs: bool | None = None
     """Replay small steps, padded to fixed sizes, as CUDA graphs. Unset is on for a GPU. A CPU only pads."""
     ngram_speculation: bool = False
-    """Guess tokens from repeats in the context, and check several in one step. The output is unchanged."""
+    """Draft tokens from repeats in the context, and verify several in one step. The output is unchanged."""
     draft_model: str | None = None
-    """Guess tokens with this smaller model, which must have the same tokenizer. The output is unchanged."""
+    """Draft tokens with this smaller model, which must have the same tokenizer. The output is unchanged."""
     draft_revision: str | None = None
     """A branch, tag or commit of the draft model."""
     draft_kv_cache_tokens: int = 16384
-    """Size of the draft model's KV cache. Sequences that do not fit go without guesses."""
+    """Size of the draft model's KV cache. Sequences that do not fit go without drafts."""
     speculative_tokens: int = 15
-    """The most tokens to guess for one sequence in one step, up to 63."""
+    """The most tokens to draft for one sequence in one step, up to 63."""
     speculation_backoff: bool = True
-    """Check only the guesses that are expected to save time. Without it, all that fit are checked."""
+    """Verify only the drafts that are expected to save time. Without it, all that fit are verified."""
     lora: tuple[str, ...] = ()
     """An adapter that requests may name: NAME=FOLDER or NAME=HUB_NAME[@REVISION]. Repeatable."""
     max_loras: int = 8
@@ -136,7 +136,7 @@ class EngineConfig:
         if len(self.lora_sources) < len(self.lora) or not all(self.lora_sources.values()):
             raise TailraceError(f"each --lora must be NAME=SOURCE, with a name of its own, not {self.lora}")
         if self.ngram_speculation and self.draft_model is not None:
-            raise TailraceError("--ngram-speculation and --draft-model are two ways to guess: give only one")
+            raise TailraceError("--ngram-speculation and --draft-model are two ways to draft: give only one")
         if self.kv_host_bytes is not None and self.kv_transport is not None:
             raise TailraceError("--kv-host-bytes and --kv-redis are two places to keep KV: give only one")
         if self.has_kv_store and not self.prefix_caching:

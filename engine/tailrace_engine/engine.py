@@ -9,18 +9,17 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from tailrace.adapters import AdapterRecord
-from tailrace.errors import RequestError, TailraceError
-from tailrace.messages import Request, Result, Sampling
-from tailrace.wire.fields import aux_buffers, msgpack_fields
+from tailrace.wire.adapters import AdapterRecord
+from tailrace.wire.codec import aux_buffers, msgpack_fields
+from tailrace.wire.errors import RequestError, TailraceError
+from tailrace.wire.messages import Request, Result, Sampling
 from tailrace.wire.request_body import read_request_body
-from tailrace_engine.adapters.library import AdapterLibrary
-from tailrace_engine.checkpoint import resolve
+from tailrace_engine.checkpoint.files import resolve
 from tailrace_engine.config import EngineConfig
-from tailrace_engine.core import EngineCore
-from tailrace_engine.core_messages import Adapter, CoreRequest
-from tailrace_engine.open_request import OpenRequest
-from tailrace_engine.text_layer import TextLayer
+from tailrace_engine.frontend.output_processor import RequestState
+from tailrace_engine.lora.manager import LoraManager
+from tailrace_engine.messages import CoreRequest
+from tailrace_engine.startup import start_core, start_frontend
 
 AnyRequest = str | Request | Mapping[str, Any]
 
@@ -30,13 +29,13 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         checkpoint = resolve(config.model, config.revision, config.trust_remote_code)
-        self._text = TextLayer(checkpoint, config)
-        self._core = EngineCore(checkpoint, config)
-        self._adapters = AdapterLibrary(config, self._core.info)
-        self._requests: dict[str, OpenRequest] = {}
+        self._frontend = start_frontend(checkpoint, config)
+        self._core = start_core(checkpoint, config)
+        self._adapters = LoraManager(config, self._core.info)
+        self._requests: dict[str, RequestState] = {}
         self._ids: dict[int, str] = {}  # by the core's key
-        self._changed: dict[str, OpenRequest] = {}
-        self._seated: deque[tuple[CoreRequest, AdapterRecord]] = deque()  # and not yet in the core
+        self._changed: dict[str, RequestState] = {}
+        self._have_slots: deque[tuple[CoreRequest, AdapterRecord]] = deque()  # These are not yet in the core.
 
     @property
     def has_work(self) -> bool:
@@ -44,29 +43,29 @@ class Engine:
 
     def add(self, request_id: str, request: AnyRequest, *, priority: int = 0) -> None:
         """Takes what the client takes. Raises `RequestError` for a request that cannot be served."""
-        self._add(request_id, _as_a_worker_reads(request), priority)
+        self._add(request_id, _decoded(request), priority)
 
     def _add(self, request_id: str, request: Request, priority: int) -> None:
         if request_id in self._requests:
             raise RequestError("invalid_request", f"request {request_id!r} is running already")
         record = None if request.lora is None else self._adapters.record(request.lora)
-        opened = self._text.open(
+        state = self._frontend.process_inputs(
             request,
             self._core.info,
             seed=secrets.randbits(63),
             priority=priority,
             arrival_ms=time.time_ns() // 1_000_000,
             progress=[],
-            adapter=None if record is None else Adapter(record.digest, None, None),
+            lora_digest=record.digest if record else "",
         )
-        work = opened.core_request
-        assert work is not None  # only progress can finish a request before it runs
-        self._requests[request_id], self._ids[opened.key] = opened, request_id
+        work = state.core_request
+        assert work is not None  # Only stored progress can finish a request before it runs.
+        self._requests[request_id], self._ids[state.key] = state, request_id
         if record is None:
             self._core.add(work)
         else:
-            self._adapters.seats.join(work, lambda: self._seated.append((work, record)))
-            self._add_seated()
+            self._adapters.slots.acquire(work, lambda: self._have_slots.append((work, record)))
+            self._add_lora_requests()
 
     def abort(self, request_id: str) -> None:
         """The next step gives the request's last result. An unknown or ended request is ignored."""
@@ -78,17 +77,17 @@ class Engine:
         self._adapters.named[name] = self._adapters.read(name, source)
 
     def unload_adapter(self, name: str) -> None:
-        """Running requests go on with it. An unknown name is ignored."""
+        """Requests that are running keep the adapter. An unknown name is ignored."""
         self._adapters.named.pop(name, None)
 
     def step(self) -> list[tuple[str, Result]]:
         """Run one batch, and return each request's new output as the queue would carry it."""
-        self._add_seated()
+        self._add_lora_requests()
         step = self._core.step()
         for update in step.updates:
             if (request_id := self._ids.get(update.key)) is not None:
                 request = self._changed[request_id] = self._requests[request_id]
-                request.absorb(update, step, self._core)
+                request.process_output(update, step, self._core)
         return self._take_results()
 
     def generate(self, requests: AnyRequest | Iterable[AnyRequest]) -> list[Result]:
@@ -101,25 +100,25 @@ class Engine:
         count = 0
         try:
             for count, request in enumerate(requests, 1):
-                self._add(str(count), replace(_as_a_worker_reads(request), output="final"), 0)
+                self._add(str(count), replace(_decoded(request), output="final"), 0)
             while self.has_work:
                 results.update(self.step())
-        finally:  # after a refusal or an interrupt, leave the engine idle
+        finally:  # The engine is left idle even after a refusal or an interrupt.
             for request_id in list(self._requests):
                 self.abort(request_id)
             self._take_results()
-            self._seated.clear()
+            self._have_slots.clear()
         return [results[str(number)] for number in range(1, count + 1)]
 
-    def _add_seated(self) -> None:
-        """Give the core the requests whose adapters have got a seat."""
-        while self._seated:
-            work, record = self._seated.popleft()
+    def _add_lora_requests(self) -> None:
+        """Give the core the requests that have acquired a LoRA slot."""
+        while self._have_slots:
+            work, record = self._have_slots.popleft()
             request_id = self._ids.get(work.key)
             if request_id is None or self._requests[request_id].finished:
                 continue
             try:
-                work.extras = replace(work.extras, adapter=self._adapters.weights(record))
+                work.attach(self._adapters.weights(record))
             except TailraceError as error:
                 self._fail(request_id, "failed", str(error))
             else:
@@ -133,17 +132,18 @@ class Engine:
     def _take_results(self) -> list[tuple[str, Result]]:
         changed, self._changed, results = self._changed, {}, []
         for request_id, request in changed.items():
-            result, _ = request.take()
+            result, _ = request.take_output()
             if result is not None:
                 results.append((request_id, result))
             if request.finished:
                 del self._requests[request_id], self._ids[request.key]
-                self._adapters.seats.leave(request.key)
+                if request.core_request and request.core_request.lora_digest:
+                    self._adapters.slots.release(request.key)
         return results
 
 
-def _as_a_worker_reads(request: AnyRequest) -> Request:
-    """The wire's reader checks types, and a wrong one would break a step for every request."""
+def _decoded(request: AnyRequest) -> Request:
+    """Pass a request through the wire format, which checks its types. A wrong one would fail a whole step."""
     if not isinstance(request, str | Request | Mapping):
         raise TypeError(f"a request is a str, a Request or a mapping, not a {type(request).__name__}")
     fields: dict[str, Any] = {"prompt": request} if isinstance(request, str) else _fields_of(request)

@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 
 from tailrace import Logprobs, Output, Request, Result, Sampling
-from tailrace.messages import WIRE_VERSION, Failure, Metrics, Usage
 from tailrace.wire.codec import encode_json
+from tailrace.wire.messages import WIRE_VERSION, Failure, Metrics, Usage
 from tailrace.wire.requests import encode_request
 from tailrace.wire.results import encode_result
 
@@ -94,11 +94,11 @@ def vector(name: str, message: Request | Result) -> dict[str, Any]:
     if isinstance(message, Request):
         kind, text, fields = "request", encode_json(message), encode_request(message, "r1", {}).fields
         del fields[b"id"]
-        # A struct of many fields gets a long map header, where most encoders write the shortest.
-        fields[b"body"] = msgspec.msgpack.encode(msgspec.msgpack.decode(fields[b"body"]))
     else:
         kind, text = "result", bytes(encode_result(message, as_json=True)[b"json"])
         fields = encode_result(message, as_json=False)
+    # A struct of many fields gets a long map header, where most encoders write the shortest.
+    fields[b"body"] = msgspec.msgpack.encode(msgspec.msgpack.decode(fields[b"body"]))
     in_hex = {field.decode(): value.hex() for field, value in fields.items()}
     return {"name": name, "kind": kind, "json": text.decode(), "msgpack": in_hex}
 

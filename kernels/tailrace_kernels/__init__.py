@@ -1,10 +1,10 @@
-"""The operations a model needs, and their back ends."""
+"""The operations that a model needs (`interface.Kernels`), and a folder for each back end."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 
-from tailrace_kernels.interface import Kernels
+from tailrace_kernels.interface import Kernels, Quantization
 
 __all__ = ["Kernels", "load_kernels"]
 
@@ -14,28 +14,36 @@ def load_kernels(
     device: torch.device,
     dtype: torch.dtype,
     threads: int | None = None,
-    quantization: Literal["int8"] | None = None,
+    quantization: Quantization | None = None,
     *,
     deterministic: bool = False,
     fp8_kv: bool = False,
+    float16_kv: bool = False,
 ) -> Kernels:
-    """A ready back end. `auto` follows the device. Raises ValueError for a choice that cannot work."""
+    """Load a back end, where `auto` follows the device. Raises ValueError for a choice that cannot work."""
     if backend == "auto":
         backend = "cpu" if device.type == "cpu" else "triton"
     if threads is not None and threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}")
-    if quantization not in (None, "int8"):
-        raise ValueError(f"quantization must be int8 or unset, not {quantization!r}")
+    if quantization not in (None, *get_args(Quantization)):
+        raise ValueError(f"quantization must be int8, w8a8, int4 or unset, not {quantization!r}")
     if quantization and backend != "cpu":
-        raise ValueError(f"int8 weights need the cpu back end, and this is {backend}; unset quantization")
+        raise ValueError(
+            f"{quantization} weights need the cpu back end, and this is {backend}; unset quantization"
+        )
     if fp8_kv and backend != "triton":
         raise ValueError(
             f"an fp8 KV cache needs the triton back end, and this is {backend}; unset --kv-cache-dtype"
         )
+    if float16_kv and backend != "cpu" and dtype != torch.float16:
+        raise ValueError(
+            f"the {backend} back end keeps its KV cache in the activations' type, {dtype}; unset "
+            "--kv-cache-dtype, or give --dtype float16"
+        )
     if deterministic and backend == "reference":
         raise ValueError("the reference back end is not batch-invariant; unset --deterministic or --kernels")
 
-    # A back end's tool chain is imported only if it is used.
+    # Back ends are imported on demand, because numba and Triton are slow to import and may be absent.
     if backend == "cpu":
         if device.type != "cpu" or dtype != torch.float32:
             raise ValueError(
@@ -44,16 +52,16 @@ def load_kernels(
             )
         from tailrace_kernels.cpu.backend import CpuKernels
 
-        return CpuKernels(threads, int8=quantization == "int8")
+        return CpuKernels(threads, quantization=quantization, kv_dtype=torch.float16 if float16_kv else dtype)
     if threads is not None:
         torch.set_num_threads(threads)
     if backend == "reference":
-        from tailrace_kernels.reference import ReferenceKernels
+        from tailrace_kernels.reference.backend import ReferenceKernels
 
         return ReferenceKernels(device, dtype)
     if backend == "triton":
         try:
-            from tailrace_kernels.triton import TritonKernels
+            from tailrace_kernels.triton.backend import TritonKernels
         except ModuleNotFoundError as error:
             raise ValueError(f"the triton back end needs a CUDA build of torch: {error}") from error
 

@@ -3,37 +3,48 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tailrace.errors import (
+from tailrace.wire.errors import (
     QueueFullError,
     RedisAccessError,
     RedisFullError,
     RequestError,
-    RequestFailedError,
     RequestGoneError,
     StreamMismatchError,
     TailraceError,
     WaitTimeoutError,
 )
-from tailrace.logprobs import Logprob, Logprobs
-from tailrace.messages import Output, Pooling, Request, Result, Sampling, StructuredOutputs, Transcription
+from tailrace.wire.logprobs import Logprob, Logprobs
+from tailrace.wire.messages import (
+    Output,
+    Pooling,
+    Request,
+    RequestFailedError,
+    Result,
+    Sampling,
+    StructuredOutputs,
+    ToolCall,
+    Transcription,
+)
 
 if TYPE_CHECKING:
+    from tailrace.batch.frames import run_batch
+    from tailrace.client.async_client import AsyncClient, AsyncStream
+    from tailrace.client.sync_client import Client, Stream
     from tailrace.control.caller import Reply
-    from tailrace.producer.async_client import AsyncClient, AsyncStream
-    from tailrace.producer.sync_client import Client, Stream
-    from tailrace.wire.envelope import WireLimits
+    from tailrace.wire.requests import WireLimits
 
 # The build reads the version from here, so a checkout that was never installed knows it too.
 __version__ = "0.1.0"
 
 # Loaded on first use, so that importing the message types brings in neither Redis, asyncio nor NumPy.
 _LAZY_MODULES = {
-    "AsyncClient": "tailrace.producer.async_client",
-    "AsyncStream": "tailrace.producer.async_client",
-    "Client": "tailrace.producer.sync_client",
+    "AsyncClient": "tailrace.client.async_client",
+    "AsyncStream": "tailrace.client.async_client",
+    "Client": "tailrace.client.sync_client",
     "Reply": "tailrace.control.caller",
-    "Stream": "tailrace.producer.sync_client",
-    "WireLimits": "tailrace.wire.envelope",
+    "Stream": "tailrace.client.sync_client",
+    "WireLimits": "tailrace.wire.requests",
+    "run_batch": "tailrace.batch.frames",
 }
 
 __all__ = [
@@ -58,9 +69,11 @@ __all__ = [
     "StreamMismatchError",
     "StructuredOutputs",
     "TailraceError",
+    "ToolCall",
     "Transcription",
     "WaitTimeoutError",
     "WireLimits",
+    "run_batch",
 ]
 
 

@@ -7,8 +7,10 @@ import re
 import pytest
 import redis
 import yaml
+from openai import OpenAI
 
-from tests.deploy.rig import API_KEY, GATEWAY_PORT, PASSWORD, WORKER_PORT, Host
+from tests.deploy.host import API_KEY, GATEWAY_PORT, PASSWORD, STORAGE, WORKER_PORT, Host
+from tests.support.batch_api import jsonl, prompts, start_batch, wait_for
 from tests.support.redis import wait_until
 from tests.support.scraping import families
 from tests.support.workers import REPOSITORY
@@ -68,6 +70,19 @@ def test_the_services_answer_a_call_and_let_no_one_in_without_the_secrets(stack)
         assert settings == {"appendonly": "yes", "maxmemory-policy": "noeviction"}
     with stack.redis(password=None) as stranger, pytest.raises(redis.AuthenticationError):
         stranger.ping()
+
+
+def test_the_gateway_runs_a_batch_in_storage_that_is_a_volume(stack):
+    gateway = read_services(SECRETS)["gateway"]
+    assert (gateway["environment"]["TAILRACE_STORAGE"], gateway["volumes"]) == (
+        STORAGE,
+        [f"storage:{STORAGE}"],
+    )
+    with OpenAI(
+        base_url=f"{stack.url(GATEWAY_PORT)}/v1", api_key=API_KEY, http_client=stack.http()
+    ) as client:
+        batch = wait_for(client, start_batch(client, jsonl(prompts(2, "default"))))
+    assert batch.request_counts.completed == 2
 
 
 def test_every_metric_and_label_in_the_dashboard_exists(stack):

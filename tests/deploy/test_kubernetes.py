@@ -4,10 +4,11 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
+import pytest
 import yaml
 
 from tailrace.cli import build_app
-from tests.deploy.rig import API_KEY, GATEWAY_PORT, PASSWORD, WORKER_PORT, Host
+from tests.deploy.host import API_KEY, GATEWAY_PORT, PASSWORD, WORKER_PORT, Host
 from tests.support.redis import wait_until
 from tests.support.scraping import get
 from tests.support.workers import REPOSITORY, WorkerProcess
@@ -38,6 +39,7 @@ def container_of(kind, name):
     return container | {"args": list(map(expanded, container["args"])), "env": environment}
 
 
+@pytest.mark.slow
 def test_what_keda_watches_goes_from_no_stream_to_one_call_and_back_to_zero(
     tmp_path, tiny_model, monkeypatch
 ):
@@ -86,3 +88,13 @@ def test_a_pod_may_take_longer_to_stop_than_its_drain():
         drain_seconds = int(container_of("Deployment", name)["env"]["TAILRACE_DRAIN_SECONDS"])
         pod = OBJECTS["Deployment", name]["template"]["spec"]
         assert pod["terminationGracePeriodSeconds"] >= drain_seconds + 10
+
+
+def test_the_gateways_storage_is_a_claim_that_all_of_them_can_mount():
+    gateway, pod = container_of("Deployment", "gateway"), OBJECTS["Deployment", "gateway"]["template"]
+    mounts = {mount["mountPath"]: mount["name"] for mount in gateway["volumeMounts"]}
+    [volume] = [v for v in pod["spec"]["volumes"] if v["name"] == mounts[gateway["env"]["TAILRACE_STORAGE"]]]
+    claim = OBJECTS["PersistentVolumeClaim", volume["persistentVolumeClaim"]["claimName"]]
+    [together] = pod["spec"]["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    assert (claim["accessModes"], together["topologyKey"]) == (["ReadWriteOnce"], "kubernetes.io/hostname")
+    assert together["labelSelector"]["matchLabels"] == pod["metadata"]["labels"]

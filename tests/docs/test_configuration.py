@@ -9,7 +9,7 @@ from tailrace.cli import build_app
 
 PAGE = Path(__file__).parents[2] / "docs/configuration.md"
 WORDS = {"unset": None, "on": True, "off": False}
-UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20}
+UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
 pytestmark = pytest.mark.parametrize("command", ["worker", "gateway"])
 

@@ -6,18 +6,27 @@ import secrets
 import pytest
 from PIL import Image
 
-from benchmarks.adapters import save_random_adapter
 from tests.docs.pages import PAGES, Page
 from tests.docs.reader import Reader, server_lines
-from tests.speech.clips import ENGLISH, as_file
+from tests.support.audio import ENGLISH, as_file
+from tests.support.checkpoints import save_random_adapter
 from tests.support.redis import RedisServer
 from tests.support.workers import REPOSITORY
 
 PAGES_THAT_USE_EVERY_MODEL = ("gateway.md", "models.md")
-# Patterns that a page's blocks print, in this order. None depends on which tokens are drawn at random.
+# Patterns that a page's blocks print, in this order. None depends on which tokens are sampled.
 PRINTS = {
+    "agents.md": [r"^items: 3$", r"^last: response\.(completed|incomplete)$", r"^tokens: \d+$"],
     "architecture.md": [r"(.{10,})\n\1"],
-    "batch.md": [r'^"(sky|sea)",', r'^"(sky|sea)",', r"^384\n384$", r'"is_question"'],
+    "batch.md": [
+        r'^"id","title","Body Text","answer",',
+        r'^"sky",',
+        r'^"sea",',
+        r"^sky .*\nsea ",
+        r"^\[384, 384\]$",
+        r'^"id",.*"is_question","answer",',
+    ],
+    "batch-api.md": [r"^completed 2$", r"^sky ", r"^sea "],
     "client.md": [r" (length|stop) \d+$", r"\(64, 8\)$", r'"finished":true'],
     "gateway.md": [r'"embedding":\[', r'"results":\[\{"index":1,', r"00:00:00,000 --> ", "station"],
     "generation.md": [r"^Paris$", "capital", r"^\[\(.*, 1\)"],
@@ -43,6 +52,7 @@ def reader(real_model, tmp_path_factory):
         yield reader
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if any(b.is_run for b in page.blocks)])
 def test_the_blocks_of_a_page_run(reader, name):
     if name in PAGES_THAT_USE_EVERY_MODEL:

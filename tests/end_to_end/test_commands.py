@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from tailrace.private_redis import free_port
+from tailrace.redis_io.private_redis import free_port
 from tailrace.safe_text import for_terminal
 from tests.support.engines import Rig, ask
 from tests.support.redis import wait_until

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import pytest
 
 from tailrace import Client, RequestFailedError
-from tests.gateway.rig import COMPLETIONS, KEY_FLAGS, GatewayProcess, events
 from tests.support.bystander_core import BYSTANDER_TOKENS, REPORT_VARIABLE, BystanderCore
 from tests.support.checkpoints import save_random_llama
+from tests.support.gateway import COMPLETIONS, KEY_FLAGS, GatewayProcess, events
 from tests.support.redis import RedisServer, wait_until
 from tests.support.workers import WorkerProcess, descendants
 
@@ -22,7 +22,7 @@ MIB = 2**20
 VOCABULARY, CONTEXT, MOST_LOGPROB_VALUES, MAX_TOKENS = 49_152, 32_768, 200_000, 3
 MOST_PROCESS_BYTES, MOST_REDIS_BYTES = 250 * MIB, 24 * MIB
 
-# Each makes many sequences of a request, and no two can be combined.
+# Each of these options fans a request out into many sequences, and no two of them can be combined.
 WIDTHS = {"n": {"n": 128}, "best_of": {"best_of": 128}, "beam_width": {"beam_width": 128}}
 OPTIONS = {
     "logprobs": {"logprobs": 20},
@@ -128,7 +128,8 @@ def beside_a_stream(site, process_bytes=MOST_PROCESS_BYTES, stored_bytes=MOST_RE
         yield
         growth = [status_bytes(pid, "VmHWM") - size for pid, size in zip(site.pids, before, strict=True)]
         assert max(growth) < process_bytes
-        assert redis_bytes(site) - stored < stored_bytes
+        # Redis 7.0 counts a connection's buffers up to a second late.
+        wait_until(lambda: redis_bytes(site) - stored < stored_bytes, seconds=3)
         assert site.missed.stat().st_size == missed
         assert all('"text"' in data and '"error"' not in data for data in itertools.islice(stream, 2))
 
@@ -151,6 +152,7 @@ def test_options_at_their_limits(site, name):
     assert all(output.token_ids for output in result.outputs)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_most_logprobs_through_the_gateway(site, stream):
     with beside_a_stream(site):
@@ -167,6 +169,7 @@ def test_one_large_grammar_for_many_prompts(site):
     assert len(response.json()["choices"]) == 16
 
 
+@pytest.mark.slow
 def test_cumulative_output_with_logprobs(site):
     fields = {"max_tokens": 2000, "logprobs": 20, "ignore_eos": True}
     with beside_a_stream(site, stored_bytes=4 * MIB):

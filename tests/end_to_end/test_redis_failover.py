@@ -7,10 +7,10 @@ import httpx2
 import pytest
 
 from tailrace import AsyncClient
-from tailrace.errors import RedisAccessError
-from tailrace.kv_store import RedisTransport
 from tailrace.redis_io.connection import connect
-from tests.gateway.rig import KEY_FLAGS, USES_COMPLETIONS, GatewayProcess, text_of
+from tailrace.redis_io.kv_store import RedisTransport
+from tailrace.wire.errors import RedisAccessError
+from tests.support.gateway import KEY_FLAGS, USES_COMPLETIONS, GatewayProcess, text_of
 from tests.support.raw_queue import KEYS, token_request
 from tests.support.redis import FaultyProxy, RedisServer, eventually, wait_until
 from tests.support.stand_in import expected_tokens
@@ -31,7 +31,7 @@ def servers():
 
 
 async def fail_over(old, new):
-    """The old primary then falls behind for good, so whoever goes on reading from it sees nothing new."""
+    """Promote `new` and stop `old` from replicating, so that a reader that stays on `old` sees no more."""
     old.call("FAILOVER")
     await eventually(lambda: old.call("INFO")["master_failover_state"] == "no-failover")
     assert (old.call("INFO")["role"], new.call("INFO")["role"]) == ("slave", "master")

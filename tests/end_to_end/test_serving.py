@@ -1,4 +1,4 @@
-"""One `tailrace worker` with real weights, started as a user would, serves all of these."""
+"""One `tailrace worker` with a real engine, started as a user would start it, serves every test here."""
 
 import json
 import os
@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from tailrace import AsyncClient
-from tailrace.private_redis import PrivateRedis
 from tailrace.redis_io.connection import connect
+from tailrace.redis_io.private_redis import PrivateRedis
 from tests.support.checkpoints import VOCABULARY
 from tests.support.engines import Rig, ask
 from tests.support.raw_queue import KEYS, RawQueue, joined, token_request

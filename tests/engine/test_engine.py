@@ -5,11 +5,11 @@ import shutil
 import numpy as np
 import pytest
 
-from tailrace.errors import RequestError, TailraceError
-from tailrace.messages import Request
+from tailrace.wire.errors import RequestError, TailraceError
+from tailrace.wire.messages import Request
 from tailrace_engine import Engine, EngineConfig
-from tailrace_engine.checkpoint import resolve
-from tailrace_engine.execution import host_memory
+from tailrace_engine.checkpoint.files import resolve
+from tailrace_engine.runner import host_memory
 from tests.support.checkpoints import save_random_llama
 from tests.support.engines import Stream, ask, content
 

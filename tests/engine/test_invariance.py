@@ -4,46 +4,14 @@ import random
 
 import pytest
 
-from tailrace.messages import StructuredOutputs
 from tailrace_engine.config import EngineConfig
-from tailrace_engine.core import EngineCore
-from tailrace_engine.execution.startup import start_runner
-from tests.support.checkpoints import VOCABULARY
+from tailrace_engine.runner.startup import start_runner
+from tailrace_engine.startup import start_core
 from tests.support.engines import Rig, Stream, ask, content
-
-FEATURES = [
-    {},
-    {"temperature": 1.0},
-    {"temperature": 0.8, "top_p": 0.9, "top_k": 50, "min_p": 0.01},
-    {"temperature": 1.0, "n": 3},
-    {"temperature": 1.0, "n": 2, "best_of": 4},
-    {"temperature": 1.0, "repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.2},
-    {"temperature": 1.0, "stop": ["e", "th", "zzz"], "min_tokens": 3},
-    {"temperature": 1.0, "stop": "o", "n": 3, "include_stop_str_in_output": True},
-    {"temperature": 1.0, "bad_words": ["the", "fox runs"], "logit_bias": {1: 3.0}},
-    {"temperature": 1.0, "n": 2, "structured_outputs": StructuredOutputs(regex="[a-f]{2,9}(é|日)+ [0-9]{3}")},
-    {"beam_width": 3},
-    {"beam_width": 3, "n": 2, "structured_outputs": StructuredOutputs(regex="[a-z]{3,12}")},
-]
+from tests.support.traffic import FEATURES, random_requests, run_alone
 
 
-def random_requests(generator, count, features, logprobs):
-    stem = generator.choices(range(3, VOCABULARY), k=100)
-    return [
-        ask(
-            stem[: generator.randint(0, 100)]
-            + generator.choices(range(3, VOCABULARY), k=generator.randint(1, 40)),
-            output=generator.choice(["delta", "delta", "final", "cumulative"]),
-            max_tokens=generator.randint(3, 24),
-            logprobs=generator.choice(logprobs),
-            prompt_logprobs=generator.choice([None, None, *logprobs]),
-            **features[number % len(features)],
-        )
-        for number in range(count)
-    ]
-
-
-def random_core(rig, generator):
+def random_core(rig, generator, **options):
     return rig.core(
         kv_cache_tokens=generator.choice([192, 320, 4096]),
         max_step_tokens=generator.choice([5, 16, 33, 512]),
@@ -52,12 +20,8 @@ def random_core(rig, generator):
         prefix_caching=generator.random() < 0.8,
         run_ahead=generator.random() < 0.5,
         threads=generator.choice([1, 2, 3]),
+        **options,
     )
-
-
-def run_alone(rig, requests):
-    core = rig.core(max_seqs=1, prefix_caching=False, threads=1)
-    return list(map(content, rig.run(requests, core)))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -69,6 +33,32 @@ def test_every_logprob_of_the_vocabulary_is_the_same_under_any_schedule(tiny_mod
         assert list(map(content, rig.run(requests, random_core(rig, generator)))) == expected
 
 
+def test_a_float16_kv_cache_gives_the_same_output_crowded_swapped_forked_and_resumed(rig):
+    generator, half = random.Random(0), {"kv_cache_dtype": "float16"}
+    requests = [
+        ask(
+            list(range(10, 50 + 9 * n)),
+            max_tokens=40,
+            ignore_eos=True,
+            logprobs=2,
+            n=2,
+            temperature=1,
+            seed=n,
+        )
+        for n in range(4)
+    ]
+    alone = rig.core(prefix_caching=False, **half)
+    expected = [content(rig.one(request, alone)) for request in requests]
+    assert expected[0] != content(rig.one(requests[0]))
+    cramped = rig.core(kv_cache_tokens=192, max_step_tokens=33, preemption="swap", **half)
+    assert list(map(content, rig.run(requests, cramped))) == expected
+    assert cramped.load().preemptions
+    streams = [Stream(request) for request in requests]
+    rig.serve(streams, alone, steps=15)
+    rig.serve(streams, random_core(rig, generator, **half))
+    assert [content(stream.merged()) for stream in streams] == expected
+
+
 def test_decoding_and_prefilling_give_a_token_the_same_logprobs(rig):
     prompt = list(range(10, 40))
     decoded = rig.one(ask(prompt, max_tokens=150, temperature=1, ignore_eos=True, logprobs=20)).outputs[0]
@@ -76,6 +66,7 @@ def test_decoding_and_prefilling_give_a_token_the_same_logprobs(rig):
     assert scored.prompt_logprobs[len(prompt) :] == decoded.logprobs
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("seed", range(4))
 def test_mixed_features_give_the_same_output_through_crashes_and_any_schedule(rig, seed):
     generator = random.Random(seed)
@@ -132,5 +123,5 @@ def test_output_is_unchanged_when_the_cache_starts_full_of_nan(rig):
     config = EngineConfig(device="cpu", kv_cache_tokens=2048)
     runner = start_runner(rig.checkpoint, config)
     runner.kv.fill_(float("nan"))
-    poisoned = rig.run(requests, EngineCore(rig.checkpoint, config, runner))
+    poisoned = rig.run(requests, start_core(rig.checkpoint, config, runner))
     assert list(map(content, poisoned)) == run_alone(rig, requests)

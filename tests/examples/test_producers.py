@@ -8,9 +8,9 @@ from fastapi.testclient import TestClient
 
 from examples.fastapi_service import app
 from tailrace import Client, Request, Sampling
-from tailrace.private_redis import PrivateRedis, free_port
+from tailrace.redis_io.private_redis import PrivateRedis, free_port
 from tailrace.safe_text import for_terminal
-from tests.examples.test_wire_files import NODE, validator
+from tests.examples.schemas import NODE, validator
 from tests.support.engines import Rig, ask
 from tests.support.workers import REPOSITORY, WorkerProcess
 

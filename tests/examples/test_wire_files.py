@@ -2,16 +2,14 @@ import json
 import subprocess
 
 import pytest
-from jsonschema import Draft202012Validator
 
 from examples.wire import generate
 from tailrace import RequestError
 from tailrace.wire.codec import encode_json
 from tailrace.wire.requests import decode_request
 from tailrace.wire.results import decode_result
-from tests.support.workers import REPOSITORY
+from tests.examples.schemas import NODE, WIRE, validator
 
-WIRE, NODE = REPOSITORY / "examples/wire", REPOSITORY / "examples/node"
 VECTORS = json.loads((WIRE / "vectors.json").read_text())["vectors"]
 # For each vector: its JSON form written as msgpack, and its msgpack form read and written as JSON.
 CONVERT_IN_NODE = """
@@ -26,12 +24,6 @@ console.log(JSON.stringify(JSON.parse(readFileSync(0)).map((vector) => ({
   json: JSON.stringify(map(decodeEntry(map(vector.msgpack, (hex) => Buffer.from(hex, "hex"))), toJson)),
 }))));
 """
-
-
-def validator(kind):
-    schema = json.loads((WIRE / f"{kind}.schema.json").read_text())
-    Draft202012Validator.check_schema(schema)
-    return Draft202012Validator(schema)
 
 
 def test_the_published_files_are_current():

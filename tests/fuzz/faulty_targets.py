@@ -1,6 +1,6 @@
 """Targets with the faults that the fuzzer is there to find."""
 
-from tailrace.errors import TailraceError
+from tailrace.wire.errors import TailraceError
 
 
 class Raising:

@@ -9,22 +9,26 @@ from pathlib import Path
 import msgspec
 from starlette.requests import Request
 
-from tailrace.batch import command
-from tailrace.batch.body_reader import BodyReader
+from tailrace.api.endpoints import ENDPOINTS, parse_call
+from tailrace.api.errors import error_response
+from tailrace.batch.inputs.columns import TableReader
+from tailrace.batch.inputs.rows import InputOptions, Row
+from tailrace.batch.inputs.sources import Source
 from tailrace.batch.jobs import Job, Translator
-from tailrace.batch.output_file import OutputFile
-from tailrace.batch.row_table import RowTable
-from tailrace.batch.rows import InputOptions, Row
-from tailrace.batch.schema_file import read_schema
-from tailrace.errors import RequestError, TailraceError
-from tailrace.gateway.bodies import read_form, read_json
-from tailrace.openai_format import FORM_PATHS, error_response, read_call
-from tailrace.producer.affinity import derive_affinity
+from tailrace.batch.load import load_sources
+from tailrace.batch.output import OutputFile
+from tailrace.batch.plan import Plan
+from tailrace.batch.progress import note
+from tailrace.batch.structured_outputs import read_schema
+from tailrace.client.affinity import derive_affinity
+from tailrace.gateway.bodies import decode_body, read_form, read_json
+from tailrace.wire.errors import RequestError, TailraceError
 from tailrace.wire.requests import encode_request
 from tests.fuzz import samples
 from tests.fuzz.mutations import LARGE_JSON_BODIES, TEXTS, as_json, large_body, spoil, spoil_bytes
 
 RUN = "0123456789abcdef01234567"
+FORM_PATH = "/v1/audio/transcriptions"
 FORM = {"model": "m", "language": "de", "temperature": 0.5, "seed": 1, "response_format": "verbose_json"}
 FORM |= {"timestamp_granularities[]": "segment", "priority": 1, "stream": False, "prompt": "a"}
 JSONL_ROWS = [
@@ -49,8 +53,8 @@ class Gateway:
     def make(self, generator, number):
         if number < LARGE_JSON_BODIES:
             return "/v1/completions", b"application/json", large_body(-1 - number)
-        path = generator.choice([*samples.OPENAI_CALLS, "/v1/chat/completions", FORM_PATHS[0]])
-        if path in FORM_PATHS:
+        path = generator.choice([*samples.OPENAI_CALLS, "/v1/chat/completions", FORM_PATH])
+        if ENDPOINTS[path].takes_form:
             kind, data = b"multipart/form-data; boundary=cut; charset=utf-8", _form(generator)
         else:
             kind, data = b"application/json", as_json(spoil(generator, samples.OPENAI_CALLS[path]))
@@ -65,10 +69,11 @@ class Gateway:
 
         request = Request({"type": "http", "headers": [(b"content-type", kind)]}, receive)
         try:
-            body = self._loop.run_until_complete(
-                (read_form if path in FORM_PATHS else read_json)(request, 2**24)
-            )
-            for queued in read_call(path, body).requests:
+            if ENDPOINTS[path].takes_form:
+                body = self._loop.run_until_complete(read_form(request, 2**24))
+            else:
+                body = decode_body(self._loop.run_until_complete(read_json(request, 2**24)))
+            for queued in parse_call(path, body).requests:
                 encode_request(queued, "a", {"affinity": derive_affinity(queued)})
         except RequestError as error:
             status, answer = error_response(error)
@@ -87,10 +92,14 @@ def _form(generator):
     )
 
 
+def load_input(plan, path, options):
+    return load_sources(plan, [Source(path)], TableReader(options, note), None).sha256
+
+
 def _refused(rows, options, schema, folder):
     """The error rows of those that do not become requests."""
-    bodies = BodyReader(options, schema, image_folder=folder.resolve())
-    translator = Translator(run=RUN, bodies=bodies, priority=1, entry_fields={}, note_once=print)
+    reading = {"options": options, "schema": schema, "image_folder": folder.resolve()}
+    translator = Translator(run=RUN, **reading, priority=1, entry_fields={}, note_once=print)
     return [job for job in map(translator.job, rows) if not isinstance(job, Job)]
 
 
@@ -121,12 +130,12 @@ class BatchInput:
     def feed(self, case):
         path, options = self._folder / case[0], InputOptions(**case[1])
         path.write_bytes(case[2])
-        with closing(RowTable()) as table:
-            command._load(path, options, table)
-            refused = _refused(table.remaining(), options, None, self._folder)
+        with closing(Plan()) as plan:
+            load_input(plan, path, options)
+            refused = _refused(plan.remaining(), options, None, self._folder)
         msgspec.json.encode(refused)
         assert all(400 <= row.response.status_code < 500 for row in refused)
-        if len(refused) == table.total:
+        if len(refused) == plan.num_rows:
             raise TailraceError(refused[0].error.message)
 
 
@@ -152,8 +161,8 @@ class BatchOutput:
     def __init__(self, folder):
         self._input, self._output = folder / "in.txt", folder / "out.jsonl"
         self._input.write_text("a\nb\nc\n")
-        with closing(RowTable()) as table:
-            digest = command._load(self._input, InputOptions(), table)
+        with closing(Plan()) as plan:
+            digest = load_input(plan, self._input, InputOptions())
         self._manifest = {"v": 1, "run": RUN, "input_sha256": digest, "options": {"seed": 1}}
         answered = {"status_code": 200, "request_id": "a", "body": {"usage": {"completion_tokens": 2}}}
         self._rows = [
@@ -188,6 +197,6 @@ class BatchOutput:
         assert self._output.read_bytes() == mended
 
     def _reopen(self):
-        with closing(RowTable()) as table, closing(OutputFile(self._output)) as output:
-            output.begin(command._load(self._input, InputOptions(), table), self._manifest["options"])
-            command._resume(output, table)
+        with closing(Plan()) as plan, closing(OutputFile(self._output)) as output:
+            output.begin(load_input(plan, self._input, InputOptions()), self._manifest["options"])
+            plan.resume(output)

@@ -1,4 +1,4 @@
-"""The target that takes an entry on through the text layer, and for a decoder through the engine too."""
+"""The target that takes an entry on through the frontend, and for a decoder through the engine too."""
 
 import io
 import json
@@ -6,12 +6,12 @@ import json
 import soundfile
 from msgspec.structs import replace
 
-from tailrace.errors import RequestError
+from tailrace.wire.errors import RequestError
 from tailrace.wire.results import encode_result
 from tailrace_engine import Engine, EngineConfig
-from tailrace_engine.checkpoint import resolve
-from tailrace_engine.core_messages import CoreInfo
-from tailrace_engine.text_layer import TextLayer
+from tailrace_engine.checkpoint.files import resolve
+from tailrace_engine.messages import CoreInfo
+from tailrace_engine.startup import start_frontend
 from tests.fuzz import samples
 from tests.fuzz.mutations import as_msgpack
 from tests.fuzz.wire_targets import ENVELOPE, checked_request, entry, large_entry
@@ -50,8 +50,8 @@ class Models:
         models = json.loads((folder / "models.json").read_text())
         limits = {"device": "cpu", "threads": 1, "kv_cache_tokens": 1024, "max_model_len": 128, "max_n": 16}
         self._engine = Engine(EngineConfig(model=models.pop("decoder"), **limits))
-        self._layers = {
-            name: TextLayer(resolve(model), EngineConfig(model=model, max_image_pixels=2**22))
+        self._frontends = {
+            name: start_frontend(resolve(model), EngineConfig(model=model, max_image_pixels=2**22))
             for name, model in models.items()
         }
         self._bodies = {"decoder": samples.TEXT_REQUESTS, "encoder": samples.ENCODER_REQUESTS}
@@ -72,7 +72,9 @@ class Models:
         name, fields = case
         request = checked_request(fields)
         if name != "decoder":
-            self._layers[name].open(request, self._infos[name], seed=1, priority=0, arrival_ms=1, progress=[])
+            self._frontends[name].process_inputs(
+                request, self._infos[name], seed=1, priority=0, arrival_ms=1, progress=[]
+            )
             return
         self._engine.add("a", request)
         while self._engine.has_work:

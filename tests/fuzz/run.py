@@ -19,7 +19,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-from tailrace.errors import TailraceError
+from tailrace.wire.errors import TailraceError
 
 HEADROOM_BYTES = 2**30
 CPU_SECONDS = 30  # not wall time, so a busy host does not pass for a hang. A target may have its own.

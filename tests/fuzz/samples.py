@@ -34,7 +34,15 @@ MESSAGES = [
     {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]},
     {"role": "tool", "content": "there"},
 ]
-DRAWS = {"temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.01, "seed": 1, "n": 2, "best_of": 3}
+RANDOM_SAMPLING = {
+    "temperature": 0.7,
+    "top_p": 0.9,
+    "top_k": 5,
+    "min_p": 0.01,
+    "seed": 1,
+    "n": 2,
+    "best_of": 3,
+}
 PENALTIES = {"presence_penalty": 0.1, "frequency_penalty": 0.1, "repetition_penalty": 1.1}
 MASKS = {"logit_bias": {"7": 2.5}, "allowed_token_ids": [7, 8, 9], "bad_words": ["fox"], "min_tokens": 1}
 STOPS = {"stop": ["ab"], "stop_token_ids": [9], "include_stop_str_in_output": True, "ignore_eos": True}
@@ -44,7 +52,10 @@ GRAMMARS = [{"json": SCHEMA}, {"regex": "[a-c]{2,5}"}, {"choice": ["a", "b"]}, {
 SHORT = {"max_tokens": 3}
 
 TEXT_REQUESTS = [
-    *({"prompt": "Paris is", "sampling": SHORT | more} for more in (DRAWS, PENALTIES, MASKS, STOPS, BEAMS)),
+    *(
+        {"prompt": "Paris is", "sampling": SHORT | more}
+        for more in (RANDOM_SAMPLING, PENALTIES, MASKS, STOPS, BEAMS)
+    ),
     *({"prompt": "a", "sampling": SHORT | {"structured_outputs": grammar}} for grammar in GRAMMARS),
     {"prompt_token_ids": [5, 6], "sampling": SHORT | SCORES, "output": "cumulative", "cache_salt": "mine"},
     {"prompt_token_ids": tensor([4], "int64"), "sampling": SHORT, "return_token_matrix": True},
@@ -65,7 +76,7 @@ ENCODER_REQUESTS = [*TEXT_REQUESTS[-3:], {"inputs": [[5, 6]], "token_type_ids": 
 SPEECH_REQUESTS = [
     {"audio": wav_file(), "transcription": {"language": "de", "translate": True, "timestamps": True}},
     {"audio": {"samples": tensor([2, 200]), "sample_rate": 44100}, "prompt": "Hello", "sampling": BEAMS},
-    {"audio": [tensor([300], "int16"), 8000], "prompt_token_ids": [5, 6], "sampling": DRAWS},
+    {"audio": [tensor([300], "int16"), 8000], "prompt_token_ids": [5, 6], "sampling": RANDOM_SAMPLING},
     {"audio": tensor([300]), "sampling": STOPS},
 ]
 
@@ -88,7 +99,9 @@ RESULTS = [
 _CHAT = {"model": "m", "messages": MESSAGES}
 OPENAI_CALLS = {
     "/v1/chat/completions": [
-        _CHAT | DRAWS | {"stream": True, "stream_options": {"include_usage": True}, "durable": True},
+        _CHAT
+        | RANDOM_SAMPLING
+        | {"stream": True, "stream_options": {"include_usage": True}, "durable": True},
         _CHAT | {"tools": TOOLS, "tool_choice": TOOLS[0], "parallel_tool_calls": False, "priority": 1},
         _CHAT | {"tools": TOOLS, "tool_choice": "required", "logprobs": True, "top_logprobs": 2, "user": "a"},
         _CHAT

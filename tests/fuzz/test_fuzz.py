@@ -10,10 +10,10 @@ import sys
 
 import pytest
 
-from tailrace_engine.checkpoint import resolve
-from tests.pooling.conftest import save_random
-from tests.speech.clips import WHISPER
+from tailrace_engine.checkpoint.files import resolve
+from tests.support.checkpoints import WHISPER
 from tests.support.images import save_random_smolvlm
+from tests.support.pooling import save_random
 from tests.support.workers import REPOSITORY
 
 SEED = os.environ.get("TAILRACE_TEST_SEED", "0")
@@ -53,6 +53,7 @@ def test_the_fuzzer_finds_each_kind_of_fault(tmp_path):
         fuzz("faulty_targets:Hanging", tmp_path, 3)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("target", "count"),
     [
@@ -69,6 +70,7 @@ def test_a_parser(target, count, tmp_path):
     assert_survives(target, tmp_path, count)
 
 
+@pytest.mark.slow
 def test_requests_to_each_kind_of_model(tiny_model, tmp_path):
     save_random(tmp_path / "encoder", "BertModel")
     save_random_smolvlm(tmp_path / "vision")

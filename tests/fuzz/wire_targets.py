@@ -5,9 +5,9 @@ from contextlib import suppress
 import msgspec
 import numpy as np
 
-from tailrace.errors import RequestError
 from tailrace.wire.codec import Decoder, Encoder
-from tailrace.wire.requests import decode_request, trust_pickles
+from tailrace.wire.errors import RequestError
+from tailrace.wire.requests import DEFAULT_LIMITS, decode_claimed_request, read_envelope
 from tailrace.wire.results import decode_result, encode_result
 from tests.fuzz import samples
 from tests.fuzz.mutations import (
@@ -58,9 +58,10 @@ def large_entry(number):
 
 def checked_request(fields):
     """As a worker reads it, with no signing key and with one blob."""
-    request = decode_request(fields, {1: AUX})
-    trust_pickles(request, "a", fields, {1: AUX}, "prefix:", None)
-    return request
+    read_envelope(fields)
+    return decode_claimed_request(
+        fields, {1: AUX}, DEFAULT_LIMITS, request_id="a", queue_prefix="prefix:", key=None
+    )
 
 
 class Typed(msgspec.Struct):

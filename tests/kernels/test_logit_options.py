@@ -35,7 +35,7 @@ def random_row(rng):
         "mask": {*some(90)},
         "allowed": {*some(rng.choice([1, 3, 90]))},
         "banned": [some(rng.randint(1, 4)) for _ in range(rng.choice([1, 3, 20]))],
-        "endings": sorted({*some(rng.choice([2, 80]))}),
+        "stops": sorted({*some(rng.choice([2, 80]))}),
         "biases": {token: rng.uniform(-5, 5) for token in some(rng.choice([2, 80]))},
         "repetition": rng.choice([0.7, 1.3]),
         "frequency": rng.uniform(-2, 2),
@@ -56,9 +56,9 @@ def expected_logits(logits, row):
     for *start, last in row.get("banned", []):
         if len(start) <= len(output) and output[len(output) - len(start) :] == start:
             logits[last] = np.float32(-inf)
-    endings = row.get("endings", [])
-    if any(logit > -inf for token, logit in enumerate(logits) if token not in endings):
-        logits = [np.float32(-inf) if token in endings else logit for token, logit in enumerate(logits)]
+    stops = row.get("stops", [])
+    if any(logit > -inf for token, logit in enumerate(logits) if token not in stops):
+        logits = [np.float32(-inf) if token in stops else logit for token, logit in enumerate(logits)]
     for token, amount in row.get("biases", {}).items():
         logits[token] += amount
     for token in {*row["prompt"], *output}:
@@ -79,24 +79,30 @@ def lay_out(rows, device):
         bits = sum(1 << token for token in allowed)
         return np.frombuffer(bits.to_bytes(4 * mask_words(VOCABULARY), "little"), np.int32)
 
-    for number, (own, row) in enumerate(zip(table, rows, strict=True)):
-        own["place"], own["row"], own["first"] = 2 * number, len(rows) - 1 - number, row["blanks"]
-        own["output"] = row["blanks"] + len(row["prompt"])
-        own["length"] = own["output"] + len(row["output"])
-        token_ids[own["row"], own["first"] : own["length"]] = torch.tensor(row["prompt"] + row["output"])
-        own["mask"] = len(masks) if "mask" in row else ABSENT
+    for number, (fields, row) in enumerate(zip(table, rows, strict=True)):
+        fields["logits_row"], fields["row"], fields["prompt_start"] = (
+            2 * number,
+            len(rows) - 1 - number,
+            row["blanks"],
+        )
+        fields["output_start"] = row["blanks"] + len(row["prompt"])
+        fields["length"] = fields["output_start"] + len(row["output"])
+        token_ids[fields["row"], fields["prompt_start"] : fields["length"]] = torch.tensor(
+            row["prompt"] + row["output"]
+        )
+        fields["mask"] = len(masks) if "mask" in row else ABSENT
         masks += [as_mask(row["mask"])] if "mask" in row else []
-        own["allowed"] = len(lists) if "allowed" in row else ABSENT
+        fields["allowed"] = len(lists) if "allowed" in row else ABSENT
         lists += as_mask(row.get("allowed", ())).tolist()
-        banned, endings, biases = row.get("banned", []), row.get("endings", []), row.get("biases", {})
-        own["banned"], own["banned_count"], own["banned_length"] = len(lists), len(banned), 4
+        banned, stops, biases = row.get("banned", []), row.get("stops", []), row.get("biases", {})
+        fields["banned"], fields["banned_count"], fields["banned_length"] = len(lists), len(banned), 4
         lists += [([ABSENT] * 4 + tokens)[place - 4] for place in range(4) for tokens in banned]
-        own["endings"], own["endings_count"] = len(lists), len(endings)
-        lists += endings
-        own["biases"], own["biases_count"] = len(lists), len(biases)
+        fields["stops"], fields["stops_count"] = len(lists), len(stops)
+        lists += stops
+        fields["biases"], fields["biases_count"] = len(lists), len(biases)
         lists += [*biases, *np.array([*biases.values()], np.float32).view(np.int32).tolist()]
         for name, off in ("repetition", 1), ("frequency", 0), ("presence", 0):
-            own[name] = row.get(name, off)
+            fields[name] = row.get(name, off)
     masks = np.array(masks, np.int32).reshape(-1, mask_words(VOCABULARY))
     return LogitOptions(
         table, masks, token_ids.to(device), torch.tensor(lists, dtype=torch.int32, device=device)
@@ -119,8 +125,8 @@ def test_random_options_change_their_own_rows_to_the_bit(kernels):
     )
 
 
-def test_a_ban_on_endings_gives_way_only_if_nothing_else_is_allowed(kernels):
-    base = {"blanks": 0, "prompt": [1], "output": [], "endings": [3, 40]}
+def test_a_ban_on_stops_gives_way_only_if_nothing_else_is_allowed(kernels):
+    base = {"blanks": 0, "prompt": [1], "output": [], "stops": [3, 40]}
     rows = [base | {"allowed": allowed} for allowed in ({3, 40}, {3, 74}, {40, 2})]
     rows[2]["banned"] = [[2]]
     left = assert_follows_the_rules(kernels, rows).isfinite()
@@ -130,8 +136,15 @@ def test_a_ban_on_endings_gives_way_only_if_nothing_else_is_allowed(kernels):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        *[("place", 2), ("row", -1), ("length", POSITIONS + 1), ("first", 0), ("mask", 1), ("allowed", 99)],
-        *[("banned_count", 99), ("banned_length", 1), ("endings", -1), ("biases_count", 2)],
+        *[
+            ("logits_row", 2),
+            ("row", -1),
+            ("length", POSITIONS + 1),
+            ("prompt_start", 0),
+            ("mask", 1),
+            ("allowed", 99),
+        ],
+        *[("banned_count", 99), ("banned_length", 1), ("stops", -1), ("biases_count", 2)],
     ],
 )
 def test_the_cpu_refuses_to_reach_outside_its_tensors(field, value):

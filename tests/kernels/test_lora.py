@@ -18,7 +18,7 @@ def load(name):
 
 
 def make_group(kernels, tokens, ranks):
-    """Product 1 has a term of each rank, and product 0 none. Also gives their sum as one matrix."""
+    """Product 1 has a term of each rank, and product 0 none. Also returns their sum as one matrix."""
     terms, pieces, dense = np.zeros((2, 3, 4), np.int64), [], []
     for place, (rank, columns) in enumerate(zip(ranks, COLUMNS, strict=True)):
         down, up = torch.randn(rank, INPUTS) / 8, torch.randn(rank, columns)
@@ -34,7 +34,7 @@ def test_each_token_gets_its_own_adapters_terms_whatever_its_neighbours(name, mo
     torch.manual_seed(0)
     kernels, order = load(name), torch.randperm(TOKENS).numpy()
     x, before = torch.randn(TOKENS, INPUTS), torch.randn(TOKENS, sum(COLUMNS))
-    x[order[-1]] = torch.nan  # it has no adapter
+    x[order[-1]] = torch.nan  # This token has no adapter.
     expected, groups = before.double(), []
     for tokens, ranks in (order[:19], (16, 1, 19)), (order[19:21], (0, 6, 0)), (order[21:28], (3, 0, 8)):
         group, dense = make_group(kernels, tokens, ranks)

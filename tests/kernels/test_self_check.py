@@ -1,29 +1,33 @@
 """The check at start passes every kind of model on correct kernels, and refuses planted faults."""
 
 import dataclasses
+import functools
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
-from tailrace.errors import TailraceError
+from tailrace.wire.errors import TailraceError
 from tailrace_engine import Engine, EngineConfig
-from tailrace_engine.checkpoint import Checkpoint
-from tailrace_engine.execution import kernel_check, startup
-from tailrace_engine.models import load_model, whisper
-from tailrace_engine.parallel.split import split_model
-from tailrace_engine.parallel.stage import load_share
+from tailrace_engine.checkpoint.files import Checkpoint
+from tailrace_engine.layers.kv_cache import scratch_batch
+from tailrace_engine.models import whisper
+from tailrace_engine.models.registry import load_model
+from tailrace_engine.parallel.sharding import load_shard, split_model
+from tailrace_engine.runner import kernel_check, startup
 from tailrace_kernels import self_check
-from tailrace_kernels.reference import ReferenceKernels
-from tailrace_kernels.self_check import kv_cache, products
-from tailrace_kernels.triton import TritonKernels
-from tests.pooling.conftest import save_random
-from tests.speech import test_on_triton as small_whisper
+from tailrace_kernels.interface import HeadNorms
+from tailrace_kernels.reference.backend import ReferenceKernels
+from tailrace_kernels.reference.latent import ReferenceLatent
+from tailrace_kernels.self_check import kv_cache, linear
+from tailrace_kernels.triton.backend import TritonKernels
+from tests.support import small_whisper
 from tests.support.checkpoints import VOCABULARY, save_random_decoder
 from tests.support.fp8_checkpoints import save_fp8
 from tests.support.images import save_random_smolvlm
 from tests.support.interpreter import DEVICE, INTERPRETED, multiply_in_order, quiet_interpreter
+from tests.support.pooling import save_random
 
 pytestmark = quiet_interpreter
 CPU = torch.device("cpu")
@@ -40,7 +44,7 @@ def checked(monkeypatch):
     if INTERPRETED:
         for name, size in {"LONG_CONTEXT": 20, "_CHUNK": 5, "_SHORT_CONTEXT": 3}.items():
             monkeypatch.setattr(kv_cache, name, size)
-        monkeypatch.setattr(products, "ROW_COUNTS", (1, 3))
+        monkeypatch.setattr(linear, "ROW_COUNTS", (1, 3))
     find_faults, run = self_check.find_faults, kernel_check.KernelCheck.run
     names = []
 
@@ -75,7 +79,7 @@ def operations(names):
 def test_a_decoder_passes_with_each_operation_that_it_calls(checked, tmp_path, monkeypatch):
     multiply_in_order(monkeypatch)
     monkeypatch.setattr(kv_cache, "LONG_CONTEXT", 600)
-    monkeypatch.setattr(products, "ROW_COUNTS", (1, 70))
+    monkeypatch.setattr(linear, "ROW_COUNTS", (1, 70))
     windows = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
     folder = save_random_decoder(tmp_path, "qwen3", head_dim=16, **SMALL, **windows)
     names = checked(folder, deterministic=True, kv_cache_dtype="fp8")
@@ -88,6 +92,7 @@ def test_a_decoder_passes_with_each_operation_that_it_calls(checked, tmp_path, m
     assert f"sample (vocabulary of {VOCABULARY})" in names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schemes", [("static",), ("dynamic", "block")], ids=str)
 def test_fp8_weights_pass(checked, tmp_path, schemes):
     source = save_random_decoder(tmp_path / "model", "llama", **SMALL | {"intermediate_size": 256})
@@ -95,6 +100,7 @@ def test_fp8_weights_pass(checked, tmp_path, schemes):
     assert "linear (32 by 256, FP8)" in checked(tmp_path / "fp8")
 
 
+@pytest.mark.slow
 def test_a_model_that_transformers_runs_passes(checked, tmp_path):
     sizes = SMALL | {"head_dim": 16, "sliding_window": 9, "num_hidden_layers": 1}
     assert "window 9, soft cap 50.0" in checked(save_random_decoder(tmp_path, "gemma2", **sizes))
@@ -108,6 +114,7 @@ def test_an_encoder_passes(checked, tmp_path):
     assert "sample" not in names
 
 
+@pytest.mark.slow
 def test_whisper_passes_with_its_encoder(checked, tmp_path, monkeypatch):
     monkeypatch.setattr(whisper, "_WINDOW_SAMPLES", 320 * small_whisper.POSITIONS)
     special = {f"{name}_token_id": 50 for name in ("pad", "bos", "eos", "decoder_start")}
@@ -118,18 +125,21 @@ def test_whisper_passes_with_its_encoder(checked, tmp_path, monkeypatch):
     assert "store_kv (0 heads" in names
 
 
+@pytest.mark.slow
 def test_a_vision_model_passes_with_its_encoder(checked, tmp_path):
     names = checked(save_random_smolvlm(tmp_path))
     assert {"gelu_tanh", "gated_silu"} <= operations(names)
     assert "not causal" in names
 
 
+@pytest.mark.slow
 def test_a_later_stage_of_a_split_model_passes_in_its_own_shapes(checked, tiny_model):
-    share = split_model(Path(tiny_model), EngineConfig(pipeline_parallel=2, tensor_parallel=2))[-1]
-    names = checked(tiny_model, lambda *given: load_share(*given, share, None))
+    shard = split_model(Path(tiny_model), EngineConfig(pipeline_parallel=2, tensor_parallel=2))[-1]
+    names = checked(tiny_model, lambda *given: load_shard(*given, shard, None))
     assert "attention (2 heads, 1 KV heads" in names
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("option", ["model", "draft_model"])
 def test_an_engine_refuses_to_start_on_a_wrong_kernel(tiny_model, tmp_path, monkeypatch, option):
     wrong_model, gated_silu = str(save_random_decoder(tmp_path, "llama", **SMALL)), TritonKernels.gated_silu
@@ -166,7 +176,7 @@ class Bfloat16Kernels(ReferenceKernels):
 
 
 def test_rounding_in_bfloat16_takes_under_half_of_the_tolerance(tmp_path, monkeypatch):
-    monkeypatch.setitem(self_check.bench._TOLERANCES, torch.bfloat16, 0.015)
+    monkeypatch.setitem(self_check.harness._TOLERANCES, torch.bfloat16, 0.015)
     folder = save_random_decoder(tmp_path, "qwen3", head_dim=32, attention_bias=True)
     assert faults_of(Bfloat16Kernels(CPU, torch.bfloat16), folder) == []
 
@@ -193,9 +203,9 @@ def wrong_in_large_batches(linear, x, *rest):
     return result
 
 
-def keys_not_rotated(rotate_and_store, qkv, cos_sin, kv, batch, norms):
-    queries = rotate_and_store(qkv, cos_sin, kv, batch, norms)
-    rotate_and_store(qkv, cos_sin.roll(1, 0), kv, batch, norms)
+def keys_not_rotated(rotate_and_store, qkv, cos_sin, *rest, **options):
+    queries = rotate_and_store(qkv, cos_sin, *rest, **options)
+    rotate_and_store(qkv, cos_sin.roll(1, 0), *rest, **options)
     return queries
 
 
@@ -289,6 +299,92 @@ def test_a_planted_fault_is_found_and_named(tiny_model, operation, fault, messag
     faults = faults_of(planted(operation, fault), tiny_model)
     assert faults
     assert all(operation in found.partition(" (")[0] and message in found for found in faults), faults
+
+
+def call_newer_operations(kernels):
+    """One call of each operation and option that only some families use."""
+    x, index = torch.ones(1, 64, dtype=kernels.dtype, device=kernels.device), {"device": kernels.device}
+    batch, cos_sin, gain = scratch_batch(kernels, [1]), torch.ones(1, 8, **index), torch.ones(16, **index)
+    kernels.activate(x[:, :1], "sigmoid", kernels.activate(x, "relu2", x))
+    kernels.scale(kernels.add(kernels.rms_norm(x, torch.ones(4, 16, **index), 0.1), x), 2.0)
+    turned = kernels.rotate(
+        kernels.select_columns(x, torch.arange(16, **index).int()), cos_sin, batch.positions
+    )
+    kv, norms = kernels.allocate_kv(1, 1, 1, 16)[0], HeadNorms(gain, gain, 0.1, values=True)
+    queries = kernels.rotate_and_store(x.clone(), cos_sin, batch.positions, kv, batch.slots, norms, 0, 16)
+    kernels.attention(queries, kv, batch, 0.25, sinks=gain[:2])
+    latents = kernels.latent.allocate(1, 1, 16, 8)[0]
+    kernels.latent.store(x[:, :16], x[:, :8], latents, batch.slots)
+    kernels.latent.attention(queries, turned, latents, batch, 0.2)
+    kernels.latent.head_linear(x, kernels.latent.pack_heads(torch.ones(4, 8, 16)))
+
+
+def newer_faults(kernels):
+    with self_check.Recorder(kernels) as recorder:
+        call_newer_operations(kernels)
+    return self_check.find_faults(kernels, recorder.cases, max_tokens=70, max_seqs=4, batch_invariant=False)
+
+
+@pytest.mark.usefixtures("checked")  # for its small sizes
+def test_the_newer_operations_pass_on_triton():
+    assert newer_faults(TritonKernels(DEVICE, torch.float16)) == []
+
+
+def without_value_norm(store, qkv, cos_sin, positions, kv, slots, norms, *sizes):
+    return store(qkv, cos_sin, positions, kv, slots, norms._replace(values=False), *sizes)
+
+
+def as_one_group(norm, x, weight, epsilon):
+    return norm(x, weight.flatten(), epsilon)
+
+
+@pytest.mark.parametrize(
+    ("operation", "fault", "named"),
+    [
+        (
+            "activate",
+            lambda activate, x, kind, times: activate(x, kind, times.abs()),
+            "sigmoid (width 1, times",
+        ),
+        ("rms_norm", as_one_group, "rms_norm (width 4 by 16)"),
+        ("add", lambda add, x, y: x + y, "add (width 64)"),
+        ("scale", lambda scale, x, factor: x * factor, "scale (width 64)"),
+        ("select_columns", lambda select, x, columns: select(x, columns.sort().values), "select_columns"),
+        (
+            "rotate",
+            lambda rotate, x, cos_sin, positions: rotate(x, cos_sin, positions * 0),
+            "rotate (2 heads",
+        ),
+        ("rotate_and_store", without_value_norm, "the cache is off"),
+        ("attention", lambda attend, *given, sinks, **options: attend(*given, **options), "sinks)"),
+    ],
+)
+def test_a_planted_fault_in_a_newer_operation_is_found(operation, fault, named):
+    assert any(named in found for found in newer_faults(planted(operation, fault)))
+
+
+@pytest.mark.parametrize(
+    ("operation", "fault", "named"),
+    [
+        (
+            "attention",
+            lambda call, own, q, rotary, *rest: call(own, q, rotary * 0, *rest),
+            "latents of 16 and 8",
+        ),
+        (
+            "store",
+            lambda call, own, new, rotary, *rest: call(own, new, -rotary, *rest),
+            "latents of 16 and 8",
+        ),
+        ("head_linear", lambda call, own, x, weights: call(own, x, weights.flip(0)), "head_linear (4 heads"),
+    ],
+)
+def test_a_planted_fault_in_latent_attention_is_found(operation, fault, named):
+    kernels = ReferenceKernels(CPU, torch.bfloat16)
+    assert newer_faults(kernels) == []
+    method = functools.partialmethod(functools.partial(fault, getattr(ReferenceLatent, operation)))
+    kernels.latent = type("Faulty", (ReferenceLatent,), {operation: method})(kernels)
+    assert any(named in found for found in newer_faults(kernels))
 
 
 def test_one_near_tie_in_sampling_is_no_fault(tiny_model):

@@ -17,9 +17,12 @@ from dataclasses import dataclass
 
 import torch
 
-from tailrace_kernels.interface import Fp8Matrix, HeadNorms, LayerNorm, RaggedBatch
-from tests.kernels import machine_code
+from tailrace_kernels.interface import HeadNorms, LayerNorm, RaggedBatch
+from tailrace_kernels.quantization import Fp8Matrix
+from tests.kernels import machine_code, triton_packed
+from tests.kernels.triton_experts import SMALL, run_experts
 from tests.kernels.triton_options import run_request_options
+from tests.kernels.triton_recurrent import run_recurrent_layers
 
 SHARED_MEMORY_LIMITS = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # sm_86 has less than sm_80's 163 KiB
 TARGETS = 80, 90
@@ -31,10 +34,11 @@ ROW_LENGTHS = {
     "matmul": lambda shape: [shape.hidden, 7 * shape.hidden // 2],
     "round_inputs": lambda shape: [shape.hidden, 7 * shape.hidden // 2],
     "merge_splits": lambda shape: [shape.head_size],
-    "rotate_and_store": lambda shape: [shape.head_size // 2],
+    "rotate_and_store": lambda shape: [shape.head_size // 2, shape.rotary_size // 2, shape.value_size // 2],
 }
-FILES_THAT_LOAD_INDICES = ("attention_plan.py",)  # These read one number for each sequence, at any alignment.
-GATHERS = ("penalize_logits",)  # It reads single logits by their token IDs.
+# These read one number for each sequence or choice, at any alignment.
+FILES_THAT_LOAD_INDICES = ("attention_plan.py", "experts_sort.py")
+GATHERS = "penalize_logits", "reorder_inputs"  # These kernels read single numbers by their indices.
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,10 @@ class Shape:
     softcap: float = 0.0
     causal: bool = True
     vocabulary: int = 128256
+    value_size: int = 0
+    rotary_size: int = 0  # of a partial rotation
+    sinks: bool = False
+    latent: bool = False  # `head_size` is then the latent's size, and `value_size` the rotary key's
 
 
 LLAMA_8B = Shape(32, 8, 128, 4096)
@@ -55,6 +63,8 @@ TILE_SHAPES = [
     LLAMA_8B,
     Shape(9, 3, 64, 576, vocabulary=49152),
     Shape(8, 4, 256, 2304, window=1024),
+    Shape(32, 4, 512, 5376, rotary_size=128, vocabulary=262144),
+    Shape(128, 1, 512, 7168, value_size=64, latent=True, vocabulary=129280),
     Shape(4, 1, 32, 128, window=8),
     Shape(4, 2, 16, 64, vocabulary=384),
 ]
@@ -73,7 +83,15 @@ OTHER_SHAPES = [
     Shape(32, 32, 80, 2560, vocabulary=50257),
     Shape(32, 32, 96, 3072, window=2047),
     Shape(12, 2, 192, 2304),
+    Shape(16, 16, 192, 2048, value_size=128),
     Shape(16, 16, 256, 3072),
+    Shape(16, 2, 256, 2048, rotary_size=64, vocabulary=248320),
+    Shape(64, 8, 64, 2880, window=128, sinks=True, vocabulary=201088),
+    Shape(64, 8, 64, 2880, sinks=True, vocabulary=201088),
+    Shape(8, 1, 512, 1536, vocabulary=262144),
+    Shape(16, 1, 512, 2048, value_size=64, latent=True, vocabulary=102400),
+    Shape(40, 1, 256, 2560, value_size=32, latent=True),
+    Shape(4, 1, 32, 64, value_size=16, latent=True),
     Shape(4, 2, 8, 32, vocabulary=20),
     Shape(6, 2, 24, 144, vocabulary=384),
 ]
@@ -114,25 +132,52 @@ def run_layer(kernels, shape, sequences, query_length, misalignment=0):
         max_query_length=query_length,
         max_context_length=1024,
     )
-    kv = kernels.allocate_kv(1, 64 + misalignment, shape.kv_heads, shape.head_size)
+    kv = kernels.allocate_kv(1, 64 + misalignment, shape.kv_heads, shape.head_size, shape.value_size)
     layer_kv, blocks = kv[0], indices(sequences, torch.int64)
     kernels.scatter_blocks(kv, blocks, kernels.gather_blocks(kv, blocks))
-    qkv = empty(tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_size)
-    cos_sin, gain = empty(1024, shape.head_size, dtype=torch.float32), empty(shape.head_size)
-    kernels.store_kv(qkv, shape.head_size, layer_kv, batch.slots)
-    kernels.rotate_and_store(qkv, cos_sin, layer_kv, batch, HeadNorms(gain, gain, 1e-6))
-    queries = kernels.rotate_and_store(qkv, cos_sin, layer_kv, batch)
-    kernels.attention(
-        queries, layer_kv, batch, 0.1, window=shape.window, causal=shape.causal, softcap=shape.softcap
-    )
+    value_size = shape.value_size or shape.head_size
+    qkv = empty(tokens, (shape.heads + shape.kv_heads) * shape.head_size + shape.kv_heads * value_size)
+    cos_sin = empty(1024, shape.rotary_size or shape.head_size, dtype=torch.float32)
+    gain, wide_gain = empty(shape.head_size), empty(shape.head_size, dtype=torch.float32)
+    queries = kernels.store_kv(qkv, shape.head_size, layer_kv, batch.slots, value_size)
+    if shape.latent:
+        latent, heads = kernels.latent, shape.heads
+        latent.store(empty(tokens, shape.head_size), empty(tokens, value_size), layer_kv, batch.slots)
+        turned = kernels.rotate(empty(tokens, heads * value_size), cos_sin[:, :value_size], batch.positions)
+        attended = latent.attention(queries, turned, layer_kv, batch, 0.1)
+        narrow = latent.head_linear(attended, empty(heads, 128, shape.head_size))
+        latent.head_linear(narrow, empty(heads, shape.head_size, 128))
+    else:
+        for norms in None, HeadNorms(gain, gain, 1e-6), HeadNorms(wide_gain, wide_gain, 1e-6, values=True):
+            kernels.rotate_and_store(
+                qkv, cos_sin, batch.positions, layer_kv, batch.slots, norms, value_size, shape.head_size
+            )
+        kernels.attention(
+            queries,
+            layer_kv,
+            batch,
+            0.1,
+            window=shape.window,
+            causal=shape.causal,
+            softcap=shape.softcap,
+            value_size=value_size,
+            sinks=empty(shape.heads, dtype=torch.float32) if shape.sinks else None,
+        )
     hidden = empty(tokens, shape.hidden)
     kernels.rms_norm(hidden, empty(shape.hidden), 1e-5)
     kernels.add_rms_norm(hidden, hidden, empty(shape.hidden), 1e-5)
+    kernels.add_rms_norm(hidden, hidden, empty(shape.hidden, dtype=torch.float32), 1e-5)
+    for start in 0, 1:  # A slice of one row is contiguous, but a slice of several is not.
+        kernels.rms_norm(
+            empty(tokens, 3 * shape.hidden)[:, start : start + 2 * shape.hidden], empty(2, shape.hidden), 1e-5
+        )
     norm = LayerNorm(empty(shape.hidden), empty(shape.hidden), 1e-5)
     kernels.layer_norm(hidden, norm)
     kernels.add_layer_norm(hidden, hidden, norm)
-    kernels.gelu(hidden, "gelu")
-    kernels.gelu(hidden, "gelu_tanh")
+    kernels.activate(hidden, "gelu")
+    kernels.activate(hidden, "gelu_tanh")
+    kernels.activate(hidden[:, 1:2], "sigmoid", hidden)
+    kernels.activate(empty(tokens, shape.vocabulary, dtype=torch.float32), "tanh")
     kernels.gated_silu(empty(tokens, 7 * shape.hidden))
     kernels.linear(hidden, empty(shape.hidden, shape.hidden))
     kernels.linear(hidden, empty(7 * shape.hidden, shape.hidden), empty(7 * shape.hidden))
@@ -149,6 +194,9 @@ def run_layer(kernels, shape, sequences, query_length, misalignment=0):
             kernels.linear(empty(tokens, inputs), (Fp8Matrix(values, scales, group, group, input_scale),))
     kernels.logits(hidden, empty(shape.vocabulary, shape.hidden))
     run_request_options(kernels, shape, sequences, tokens, misalignment)
+    run_recurrent_layers(kernels, "qwen3-next", sequences, query_length, misalignment)
+    run_experts(kernels, SMALL, sequences, query_length, misalignment)
+    triton_packed.run_packed(kernels, triton_packed.SMALL, sequences, query_length, misalignment)
 
 
 def role_of(kernel):
@@ -159,7 +207,7 @@ def compile_layer(capability, dtype, shape, options, only):
     """The builds that a step of one token asks for, which must serve every other step too."""
     from triton.runtime import JITFunction, driver
 
-    from tailrace_kernels.triton import TritonKernels
+    from tailrace_kernels.triton.backend import TritonKernels
 
     builds = {}
 
@@ -259,7 +307,7 @@ def main():
             *itertools.product(dtypes[:1], [LLAMA_8B], [89], MODES[::3]),  # the oldest with FP8 instructions
             *itertools.product(dtypes[:1], OTHER_SHAPES[:4], TARGETS, MODES[2:3]),
             # float32 has one choice of tiles, which needs the most memory for the widest heads.
-            *itertools.product(dtypes[2:], TILE_SHAPES[2:3], TARGETS, MODES),
+            *itertools.product(dtypes[2:], TILE_SHAPES[2:5], TARGETS, MODES),
         ]
     sound, built = {}, set()
     for dtype, shape, capability, options in cases[slice(*arguments.cases)]:

@@ -134,6 +134,7 @@ def test_a_command_that_needs_an_extra_names_it(producer, command, extra):
     assert f"[{extra}]" in line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("extras", "folders"),
     [
@@ -152,6 +153,7 @@ def test_extras_provide_for_every_module_of_their_part(wheel, tmp_path, extras, 
     assert answer.returncode == 0, answer.stderr
 
 
+@pytest.mark.slow
 def test_a_checkout_that_was_never_installed_runs_and_has_the_version_of_the_wheel(
     wheel, tmp_path, tiny_model
 ):
@@ -163,7 +165,7 @@ def test_a_checkout_that_was_never_installed_runs_and_has_the_version_of_the_whe
     program = """
 import sys
 from tailrace_engine import Engine, EngineConfig
-from tailrace_engine.checkpoint import resolve
+from tailrace_engine.checkpoint.files import resolve
 from tailrace_engine.parallel.rank import shared_settings
 
 config = EngineConfig(model=sys.argv[1], device="cpu", kernels="reference", kv_host_bytes=2**20)

@@ -17,12 +17,11 @@ import numpy as np
 import redis
 from transformers import AutoTokenizer
 
-from benchmarks.adapters import save_random_adapter
 from tailrace import Client, WireLimits, __version__
-from tailrace.keys import QueueKeys
-from tailrace_engine.checkpoint import resolve
+from tailrace.redis_io.keys import QueueKeys
+from tailrace_engine.checkpoint.files import resolve
 from tests.stored_formats import snapshots, stalling_core
-from tests.support.checkpoints import REAL_MODEL
+from tests.support.checkpoints import REAL_MODEL, save_random_adapter
 from tests.support.redis import RedisServer, wait_until
 from tests.support.workers import TAILRACE, WorkerProcess, descendants, is_running
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tailrace_engine.core import EngineCore
+from tailrace_engine.core.engine_core import EngineCore
 
 TOKENS = 6
 

@@ -87,6 +87,7 @@ def test_it_is_read_with_no_worker(url, stored, reference):
             reference.check(request, client.result(name, timeout=SECONDS))
 
 
+@pytest.mark.slow
 def test_a_worker_finishes_every_request(url, stored, reference, environment):
     queue, before = stored["shards"][0], streams_named(url, "tailrace:*:results:*")
     dead = json.loads(tailrace(url, "dead", "list", "--json", "--queue", queue))

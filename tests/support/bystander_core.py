@@ -1,18 +1,21 @@
-"""The real core, which also counts the steps that pass a bystander's stream over."""
+"""The real engine core, which also counts the steps in which another tenant's stream gets no token."""
 
 import os
 from pathlib import Path
 
-from tailrace_engine.core import EngineCore
+from tailrace_engine.core.engine_core import EngineCore
+from tailrace_engine.startup import start_core
 
 BYSTANDER_TOKENS = 30_001  # A request with this `max_tokens` is the bystander.
 REPORT_VARIABLE = "TAILRACE_TEST_MISSED_STEPS"
 
 
 class BystanderCore(EngineCore):
-    """The report gains a byte for each step that gave a bystander no token after its first."""
+    """Appends a byte to the report file for each step that skips the bystander after its first token."""
 
-    _bystander, _has_begun = None, False
+    def __init__(self, checkpoint, config):
+        vars(self).update(vars(start_core(checkpoint, config)))
+        self._bystander, self._has_begun = None, False
 
     def add(self, request):
         if request.params.max_tokens == BYSTANDER_TOKENS:

@@ -1,15 +1,16 @@
-"""Drives the text layer and the core as a worker does, with the stored progress in view."""
+"""Drives the frontend and the core as a worker does, with the stored progress in view."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import msgspec
 
-from tailrace.logprobs import Logprobs
-from tailrace.messages import Output, Request, Result, Sampling
-from tailrace_engine.checkpoint import resolve
+from tailrace.wire.logprobs import Logprobs
+from tailrace.wire.messages import Output, Request, Result, Sampling
+from tailrace.wire.parsed import ParsedMerger
+from tailrace_engine.checkpoint.files import resolve
 from tailrace_engine.config import EngineConfig
-from tailrace_engine.core import EngineCore
-from tailrace_engine.text_layer import TextLayer
+from tailrace_engine.startup import start_core, start_frontend
 
 
 def ask(prompt, output=None, cache_salt=None, **sampling):
@@ -37,18 +38,21 @@ class Stream:
         assert [entry.finished for entry in self.entries] == [False] * (len(self.entries) - 1) + [True]
         if self.request.output == "cumulative":
             return self.entries[-1]
-        outputs = {}
+        outputs, parsed = {}, {}
         for part in (part for entry in self.entries for part in entry.outputs):
             whole = outputs.setdefault(part.index, Output(index=part.index))
             assert whole.finish_reason is None
             assert (part.offset, part.text_offset) == (len(whole.token_ids), len(whole.text.encode()))
             whole.token_ids += part.token_ids
             whole.text += part.text
+            parsed.setdefault(part.index, ParsedMerger("", 0)).add(part)
             if part.logprobs is not None:
                 whole.logprobs = whole.logprobs or Logprobs()
                 whole.logprobs.extend(part.logprobs)
             whole.cumulative_logprob = part.cumulative_logprob
             whole.finish_reason, whole.stop_reason = part.finish_reason, part.stop_reason
+        for index, whole in outputs.items():
+            parsed[index].add_to(whole)
         scored = [entry.prompt_logprobs for entry in self.entries if entry.prompt_logprobs is not None]
         assert len(scored) <= 1
         return msgspec.structs.replace(
@@ -59,7 +63,7 @@ class Stream:
 
 
 def content(result: Result):
-    """The part of a result that must not depend on how it was scheduled."""
+    """The part of a result that must not depend on how the request was scheduled."""
     usage = result.usage
     return result.outputs, result.prompt_logprobs, result.error, usage.prompt_tokens, usage.completion_tokens
 
@@ -67,12 +71,12 @@ def content(result: Result):
 class Rig:
     def __init__(self, model, **limits):
         self.checkpoint = resolve(model)
-        self.text = TextLayer(self.checkpoint, EngineConfig(model=model, **limits))
+        self.frontend = start_frontend(self.checkpoint, EngineConfig(model=model, **limits))
         self._default_core = None
 
     def core(self, **options):
         config = EngineConfig(**{"device": "cpu", "kv_cache_tokens": 8192} | options)
-        return EngineCore(self.checkpoint, config)
+        return start_core(self.checkpoint, config)
 
     @property
     def default_core(self):
@@ -92,7 +96,7 @@ class Rig:
         live = {}
         for number, stream in enumerate(streams):
             if not stream.finished:
-                generation = self.text.open(
+                generation = self.frontend.process_inputs(
                     stream.request,
                     core.info,
                     seed=1000 * number,
@@ -101,7 +105,7 @@ class Rig:
                     progress=stream.progress,
                 )
                 if generation.core_request is None:
-                    stream.entries.append(generation.take()[0])
+                    stream.entries.append(generation.take_output()[0])
                     continue
                 core.add(generation.core_request)
                 live[generation.key] = generation, stream
@@ -109,10 +113,10 @@ class Rig:
             step = core.step()
             steps -= bool(step.updates)
             for update in step.updates:
-                live[update.key][0].absorb(update, step, core)
+                live[update.key][0].process_output(update, step, core)
             for key in {update.key for update in step.updates}:
                 generation, stream = live[key]
-                result, progress = generation.take()
+                result, progress = generation.take_output()
                 stream.entries += [result] if result else []
                 stream.progress += [progress] if progress else []
         for key in live:
@@ -120,3 +124,12 @@ class Rig:
         while core.has_work:
             core.step()
         assert core.load().free_blocks == core.info.kv_blocks
+
+
+@contextmanager
+def split(rig, **options):
+    core = rig.core(threads=1, **options)
+    try:
+        yield core
+    finally:
+        core.runner.close()

@@ -2,13 +2,13 @@
 
 import torch
 
-from tailrace_kernels.interface import Fp8Matrix
+from tailrace_kernels.quantization import Fp8Matrix
 
 E4M3 = torch.float8_e4m3fn
 
 
 def random_fp8_matrix(outputs, inputs, group, input_scale=None):
-    """Inputs are grouped as the weights are. Normal inputs give results of about 1."""
+    """Inputs are quantized in the same groups as the weights. Unit normal inputs give results of about 1."""
     scales = (0.5 + torch.rand(outputs, -(-inputs // group))) / (50 * inputs**0.5)
     return Fp8Matrix((50 * torch.randn(outputs, inputs)).to(E4M3), scales, group, group, input_scale)
 
@@ -22,7 +22,7 @@ def round_inputs(x, group, fixed_scale=None):
 
 
 def rounded_product(x, matrix):
-    """In float64."""
+    """The product of `x`, rounded to FP8, with the matrix, computed in float64."""
     scales = matrix.scales.to(x.device)[:, torch.arange(x.shape[1], device=x.device) // matrix.group]
     weight = matrix.values.to(x.device).double() * scales
     return round_inputs(x.cpu(), matrix.input_group, matrix.input_scale).to(weight) @ weight.T

@@ -21,7 +21,7 @@ SCHEMES = {  # weights, inputs, and the rows and columns that share a weight's s
     ),
     "weights only": ({"strategy": "group", "group_size": 32}, None, (1, 32)),
 }
-IGNORED = ["lm_head", r"re:.*\.0\.self_attn\.k_proj$"]  # the second is a part of a stacked matrix
+IGNORED = ["lm_head", r"re:.*\.0\.self_attn\.k_proj$"]  # k_proj is one part of the fused QKV matrix.
 
 
 def group_of(scheme, targets):
@@ -30,7 +30,7 @@ def group_of(scheme, targets):
 
 
 def quantize(weight, block):
-    """The stored values, their scales, and what they stand for."""
+    """Return the FP8 values, their scales, and the dequantized weight."""
     height, width = block or weight.shape
     scales = functional.max_pool2d(weight.abs()[None], (height, width), ceil_mode=True)[0] / 448
     scales = scales.bfloat16()
@@ -40,7 +40,7 @@ def quantize(weight, block):
 
 
 def save_fp8(source, folder, scheme, mlp_scheme=None, *, round_to_fp8=False):
-    """Gives transformers' model with the same numbers."""
+    """Write the FP8 checkpoint, and return transformers' model with the dequantized weights."""
     shutil.copytree(source, folder)
     model, tensors = AutoModelForCausalLM.from_pretrained(source), load_file(folder / "model.safetensors")
     for number, (name, module) in enumerate(model.named_modules()):

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tailrace.messages import Request, Sampling
+from tailrace.wire.messages import Request, Sampling
 from tests.support.checkpoints import BOS, EOS, VOCABULARY, save_tokenizer
 
 REAL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TILE_PIXELS, TILE_PATCHES, TILE_TOKENS = 48, 36, 9
 
-# Like the templates of most such models, it takes only lists of parts.
+# Like most vision models' chat templates, this one takes content only as a list of parts.
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<|end|>{% endfor %}"
@@ -103,3 +103,19 @@ def greedy(max_tokens=6, **more):
 
 def look(*parts, **fields):
     return Request(**{"messages": chat(*parts), "sampling": greedy()} | fields)
+
+
+def opened(rig, request, core=None):
+    """The request as the frontend passes it to the engine core."""
+    info = (core or rig.default_core).info
+    return rig.frontend.process_inputs(
+        request, info, seed=0, priority=0, arrival_ms=1, progress=[]
+    ).core_request
+
+
+def processed(processor, parts, **options):
+    """transformers' model inputs for a message of texts and Pillow images."""
+    content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts]
+    text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    images = [part for part in parts if not isinstance(part, str)] or None
+    return processor(text=text, images=images, add_special_tokens=False, return_tensors="pt", **options)

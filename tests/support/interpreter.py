@@ -19,7 +19,7 @@ INTERPRETED = os.environ["TRITON_INTERPRET"] == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
 PACKAGE = "tailrace_kernels.triton"
 
-# Triton 3.6's interpreter causes this in any loop whose bounds are computed.
+# Triton 3.6's interpreter causes this warning in any loop whose bounds are computed.
 quiet_interpreter = pytest.mark.filterwarnings(
     "ignore:Conversion of an array with ndim > 0:DeprecationWarning"
 )
@@ -44,6 +44,42 @@ def add_like_tensor_cores(monkeypatch):
         return total
 
     monkeypatch.setattr(InterpreterBuilder, "create_dot", dot_in_steps)
+
+
+def compute_in_bfloat16(monkeypatch):
+    """The interpreter holds bfloat16 as integers, and would compute with those. Let torch convert them."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def widen(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return TensorHandle((handle.data.astype(numpy.uint32) << 16).view(numpy.float32), tl.float32)
+
+    def narrow(values, dtype):
+        if dtype.scalar != tl.bfloat16:
+            return values
+        rounded = torch.tensor(values.data).bfloat16().view(torch.uint16)
+        return TensorHandle(rounded.numpy(), tl.bfloat16)
+
+    def constant(builder, value):
+        return narrow(builder.get_fp32(value), tl.bfloat16)
+
+    def convert(builder, source, dtype):
+        wide_type = tl.float32 if dtype.scalar == tl.bfloat16 else dtype
+        return narrow(cast(builder, widen(source), wide_type), dtype)
+
+    def compute(builder, a, b, operation):
+        return narrow(binary(builder, widen(a), widen(b), operation), a.dtype)
+
+    def multiply(builder, a, b, *others):
+        return dot(builder, widen(a), widen(b), *others)
+
+    cast, binary, dot = (getattr(InterpreterBuilder, n) for n in ("cast_impl", "binary_op", "create_dot"))
+    monkeypatch.setattr(InterpreterBuilder, "get_bf16", constant, raising=False)
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", convert)
+    monkeypatch.setattr(InterpreterBuilder, "binary_op", compute)
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", multiply)
 
 
 def with_each_choice_of_tiles(monkeypatch, multiply):
@@ -79,7 +115,7 @@ def strict_interpreter():
 
 
 def _shuffle_programs(patch):
-    """The order follows from the grid alone, so a failure repeats. It is never the grid's own order."""
+    """Run a grid's programs out of order. The order depends only on the grid, so a failure repeats."""
     from triton.runtime.interpreter import InterpreterBuilder
 
     set_grid, set_program = InterpreterBuilder.set_grid_dim, InterpreterBuilder.set_grid_idx
@@ -97,7 +133,7 @@ def _shuffle_programs(patch):
 
 
 def _poison(tensor):
-    """Floats become NaN and integers huge. No torch operation does it, since some tests count those."""
+    """Fill floats with NaN and integers with huge values. Some tests count torch operations, so use none."""
     if tensor.device.type == "cpu":
         ctypes.memset(tensor.data_ptr(), 0xFF if tensor.is_floating_point() else 0x7F, tensor.nbytes)
     return tensor

@@ -19,8 +19,9 @@ from triton.runtime import JITFunction, driver
 from triton.runtime.interpreter import InterpretedFunction
 
 import tailrace_kernels.triton  # noqa: F401  Other tests interpret its kernels, so it loads with the interpreter on.
-from tailrace_engine.execution import backend, cuda_graphs, startup
-from tailrace_engine.models import encoder, transformers_loading
+from tailrace_engine.layers import encoder
+from tailrace_engine.models.transformers_backend import loading
+from tailrace_engine.runner import backend, cuda_graphs, startup
 
 META = torch.device("meta")
 SAMPLED_TOKEN = 70  # what every integer that comes back to the host is
@@ -78,7 +79,7 @@ class MetaGpu(TorchDispatchMode):
         monkeypatch.setattr(backend, "open_device", lambda name: META)
         monkeypatch.setattr(startup, "can_capture", lambda kernels: True)
         monkeypatch.setattr(cuda_graphs, "recorder", lambda kernels: self._capture)
-        monkeypatch.setattr(transformers_loading, "check_against_eager", lambda *_: None)  # It needs values.
+        monkeypatch.setattr(loading, "check_against_eager", lambda *_: None)  # It needs values.
         for by_device in (
             startup._STEP_TOKENS,
             startup._DECODER_SEQS,

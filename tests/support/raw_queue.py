@@ -3,8 +3,9 @@
 import json
 
 import msgspec
+import pytest
 
-from tailrace.keys import QueueKeys
+from tailrace.redis_io.keys import QueueKeys
 from tests.support.redis import eventually
 
 KEYS = QueueKeys()
@@ -54,7 +55,7 @@ class RawQueue:
         await self.redis.xadd(self.keys.cancels, {"id": request_id})
 
     async def lapse_all(self):
-        """End every lease now, in place of waiting."""
+        """Expire every lease at once, so that a test need not wait."""
         for ticket in await self.redis.zrange(self.keys.leases, 0, -1):
             await self.redis.zadd(self.keys.leases, {ticket: 0}, xx=True)
 
@@ -91,7 +92,7 @@ class RawQueue:
         return _as_text(await self.redis.hgetall(self.keys.state(request_id)))
 
     async def keys_like(self, pattern):
-        """From every node: on a Cluster, KEYS asks only one."""
+        """Scan every node, because on a Cluster KEYS asks only one."""
         return {key async for key in self.redis.scan_iter(self.keys.prefix + pattern)}
 
     async def dead(self):
@@ -110,3 +111,8 @@ class RawQueue:
 
 def _as_text(fields):
     return {name.decode(): value.decode() for name, value in fields.items()}
+
+
+@pytest.fixture
+def queue(redis_client):
+    return RawQueue(redis_client)

@@ -13,8 +13,8 @@ from contextlib import ExitStack, suppress
 import pytest
 import redis
 
-from tailrace.private_redis import PrivateRedis, free_port
 from tailrace.redis_io.connection import connect
+from tailrace.redis_io.private_redis import PrivateRedis, free_port
 
 
 def wait_until(condition, seconds=30):
@@ -91,7 +91,7 @@ class SentinelSet(ExitStack):
         return any(b"ok" in fields for fields in self.sentinel.call("SENTINEL", "REPLICAS", "main"))
 
     def stop_replicating(self):
-        """From now on the replica falls behind."""
+        """Cut the replica off, so that it falls behind the master."""
         wait_until(self.is_ready_to_fail_over)
         self.master.call("ACL", "SETUSER", "default", "-psync", "-sync")
         self.master.call("CLIENT", "KILL", "TYPE", "replica")
@@ -119,7 +119,7 @@ class Cluster(ExitStack):
                 for port in bus_ports
             ]
             for number, node in enumerate(self.nodes):
-                node.call("CLUSTER", "SET-CONFIG-EPOCH", number + 1)  # a tie could undo a slot's move
+                node.call("CLUSTER", "SET-CONFIG-EPOCH", number + 1)  # Tied epochs could undo a slot's move.
                 node.call("CLUSTER", "ADDSLOTSRANGE", number * 16384 // 3, (number + 1) * 16384 // 3 - 1)
                 for other, bus_port in zip(self.nodes[:number], bus_ports, strict=False):
                     node.call("CLUSTER", "MEET", "127.0.0.1", other.port, bus_port)

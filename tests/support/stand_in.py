@@ -1,4 +1,4 @@
-"""A STAND-IN for a model, to time and stress host code. It computes nothing, and draws tokens by a formula.
+"""A STAND-IN for a model, to time and stress host code. It computes nothing, and picks tokens by a formula.
 
 The scheduler and everything above it are real. A prompt that starts with one of the marked tokens makes the
 stand-in misbehave.
@@ -8,9 +8,9 @@ import os
 import signal
 import time
 
-from tailrace_engine.core import EngineCore
-from tailrace_engine.core_messages import CoreInfo
-from tailrace_engine.scheduling.step_plan import StepResult
+from tailrace_engine.messages import CoreInfo
+from tailrace_engine.startup import start_core
+from tailrace_engine.step_plan import StepResult
 
 STAND_IN = "tests.support.stand_in:stand_in_core"
 STEP_SECONDS_VARIABLE = "STAND_IN_STEP_SECONDS"
@@ -19,7 +19,7 @@ BLOCK_SIZE = 16
 
 
 def next_token(token_ids):
-    """Never a special token of the small test checkpoints."""
+    """The token is never a special token of the small test checkpoints."""
     return 3 + (token_ids[0] * 101 + token_ids[-1] * 31 + len(token_ids) * 7) % 377
 
 
@@ -53,15 +53,15 @@ class StandInRunner:
         for row in plan.new_rows:
             self._rows[row.row] = list(row.token_ids)
             self._misbehave(row.token_ids[0])
-        drawn = {}
+        sampled = []
         for span in plan.spans:
-            if span.draws:
+            if span.samples:
                 token_ids = self._rows[span.row]
-                drawn[span.row] = next_token(token_ids)
-                token_ids.append(drawn[span.row])
+                sampled.append(next_token(token_ids))
+                token_ids.append(sampled[-1])
         if self._step_seconds:
             time.sleep(self._step_seconds)
-        return lambda: StepResult(token_ids=drawn)
+        return lambda: StepResult(token_ids=sampled)
 
     def _misbehave(self, first_token):
         if first_token == KILLS_WORKER:
@@ -74,4 +74,4 @@ class StandInRunner:
 
 
 def stand_in_core(checkpoint, config):
-    return EngineCore(checkpoint, config, StandInRunner(checkpoint, config))
+    return start_core(checkpoint, config, StandInRunner(checkpoint, config))

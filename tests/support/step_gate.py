@@ -10,7 +10,7 @@ GATE_VARIABLE = "STEP_GATE"
 
 
 class StepGate:
-    """`with StepGate() as gate:`, and pass it to one `WorkerProcess`."""
+    """Open one with `with StepGate() as gate:`, and pass it to one `WorkerProcess`."""
 
     def __enter__(self):
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -44,7 +44,7 @@ class StepGate:
     async def allow_until(self, condition):
         """Step until an async function returns something true.
 
-        Each step is given longer to show than the last, so a worker that is held up costs only a few more.
+        The wait after each step doubles, so a slow worker is allowed only a few steps too many.
         """
         patience = 0.01
         async with asyncio.timeout(120):

@@ -1,30 +1,45 @@
 """Real worker processes for tests.
 
-`WorkerProcess` forks from a server process that has imported the tokenizer library already, which saves
-seconds at each start. With the stand-in model, which needs no torch, a worker is then ready in about one.
+A `WorkerProcess` is forked from a server process that has imported the libraries already, which saves seconds
+at each start. Tests that run the `tailrace` command cover a start from nothing.
 """
 
 import dataclasses
+import gc
+import importlib
 import json
 import multiprocessing
 import os
 import signal
 import sys
 import tempfile
+import time
+import traceback
+from contextlib import ExitStack
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
-from tailrace.commands.options import QueueOptions
-from tailrace.errors import TailraceError
+import pytest
+
+from tailrace.cli.options import QueueOptions
+from tailrace.processes import ChildProcess
+from tailrace.wire.errors import TailraceError
 from tailrace_engine.config import EngineConfig
 from tailrace_worker.options import WorkerOptions
 from tailrace_worker.startup import ENGINE_CORE, serve
+from tests.support.raw_queue import joined
 from tests.support.redis import eventually, wait_until
-from tests.support.stand_in import STAND_IN, STEP_SECONDS_VARIABLE
+from tests.support.stand_in import STAND_IN, STEP_SECONDS_VARIABLE, expected_tokens
 from tests.support.step_gate import GATE_VARIABLE, GATED_CORE
 
 REPOSITORY = Path(__file__).parents[2]
 TAILRACE = str(Path(sys.executable).with_name("tailrace"))
 PRELOADED = [__name__, "transformers.models.auto.tokenization_auto", "tailrace_worker.worker"]
+CORE_MAIN = "tailrace_worker.core.main"
+CORE_MODULES = [CORE_MAIN, "tailrace_engine.runner.startup", "tailrace_kernels.cpu.backend"]
+# At the usual 2 ms a step, a request this long does not end within a test.
+ENDLESS = 100_000
 
 
 class WorkerProcess:
@@ -35,6 +50,9 @@ class WorkerProcess:
     lets each step through. `env` adds environment variables, and `core_factory` names another core.
     `before_serving` is a module's function, which the worker's process calls first.
     """
+
+    # Under pytest the engine's process is forked too. Benchmarks leave this off, since they measure memory.
+    forks_core = False
 
     def __init__(
         self,
@@ -56,9 +74,10 @@ class WorkerProcess:
         assert not options, f"unknown options: {options}"
         self._log = tempfile.NamedTemporaryFile(prefix="tailrace-worker-")  # noqa: SIM115
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOADED)
+        context.set_forkserver_preload(PRELOADED + CORE_MODULES if self.forks_core else PRELOADED)
         arguments = (self._log.name, settings, core_factory, stand_in_step_seconds, gate and gate.port, env)
-        self._process = context.Process(target=_serve, args=(*arguments, before_serving), daemon=True)
+        arguments += (before_serving, self.forks_core)
+        self._process = context.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
         self.pid = self._process.pid
 
@@ -124,8 +143,11 @@ class WorkerProcess:
         return is_ready
 
 
-def _serve(log_path, settings, factory, stand_in_step_seconds, gate_port, env, before_serving):
+def _serve(log_path, settings, factory, stand_in_step_seconds, gate_port, env, before_serving, forks_core):
+    gc.freeze()  # A garbage collection would copy every page that is shared with the fork server.
     os.environ.update(env)
+    if forks_core and not before_serving:  # A forked core would inherit what `before_serving` changes.
+        _fork_the_core()
     if before_serving:
         before_serving()
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
@@ -140,6 +162,35 @@ def _serve(log_path, settings, factory, stand_in_step_seconds, gate_port, env, b
         serve(*settings, core_factory=factory)
     except TailraceError as error:
         sys.exit(f"tailrace: {error}")
+
+
+def _fork_the_core():
+    """Have the engine's process call its `main` straight after the fork, without a new interpreter.
+
+    The fork is safe because the worker starts that process before it starts any thread.
+    """
+    start = ChildProcess.module
+
+    def start_forked(name, *arguments, **options):
+        if name == CORE_MAIN:
+            argv = [name, *map(str, (os.getpid(), *arguments))]
+            options["preexec_fn"] = partial(_run_core, argv, options["pass_fds"])
+        return start(name, *arguments, **options)
+
+    ChildProcess.module = start_forked
+
+
+def _run_core(argv, kept_fds):
+    try:
+        for low, high in pairwise([2, *sorted(kept_fds), os.sysconf("SC_OPEN_MAX")]):
+            os.closerange(low + 1, high)
+        sys.argv = argv
+        gc.enable()  # `Popen` switches the collector off around its fork.
+        importlib.import_module(CORE_MAIN).main()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
 
 
 def descendants(pid):
@@ -157,3 +208,40 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def assert_all_end(pids):
+    running, give_up = list(pids), time.monotonic() + 10
+    while (running := list(filter(is_running, running))) and time.monotonic() < give_up:
+        time.sleep(0.01)
+    assert running == []
+
+
+async def assert_whole(queue, request_id, prompt, count):
+    """Check that a request ended with all the stand-in's tokens, and return its metrics."""
+    entries = await queue.finished(request_id)
+    assert "error" not in entries[-1]
+    assert joined(entries, "token_ids") == expected_tokens(prompt, count)
+    return entries[-1]["metrics"]
+
+
+async def assert_cut_short(queue, request_id, prompt, code):
+    """Check that a request was aborted with the error `code`, and return the tokens that it got."""
+    entries = await queue.finished(request_id)
+    token_ids = joined(entries, "token_ids")
+    assert entries[-1]["error"]["code"] == code
+    assert entries[-1]["outputs"][0]["finish_reason"] == "abort"
+    assert token_ids == expected_tokens(prompt, len(token_ids))
+    return token_ids
+
+
+@pytest.fixture
+def start_worker(redis_url, tiny_model):
+    """Starts a worker process whose model is the stand-in."""
+    with ExitStack() as stack:
+
+        def start(name="one", url=redis_url, model=tiny_model, **options):
+            defaults = {"stand_in_step_seconds": 0.002, "max_model_len": 2**17, "kv_cache_tokens": 2**18}
+            return stack.enter_context(WorkerProcess(url, model, name=name, **defaults | options))
+
+        yield start

@@ -7,21 +7,21 @@ from contextlib import aclosing
 import pytest
 
 from tailrace import AsyncClient, RequestFailedError
-from tailrace.commands.top import top
+from tailrace.cli.top import top
 from tailrace.consumer import Consumer, QueuePolicy
-from tailrace.consumer.dead import find_dead, retry_dead
-from tailrace.consumer.whereabouts import locate
-from tailrace.errors import RedisAccessError, RequestError
+from tailrace.consumer.dead_letters import retry_dead
+from tailrace.consumer.inspection import locate, read_dead
 from tailrace.redis_io.connection import connect
-from tailrace.wire.envelope import WireLimits
-from tests.gateway.rig import GatewayProcess
-from tests.queue.consumer.conftest import Holder
+from tailrace.routing.routes import read_route
+from tailrace.wire.errors import RedisAccessError, RequestError
+from tailrace.wire.requests import WireLimits
+from tests.support.consumers import Holder
+from tests.support.gateway import GatewayProcess
 from tests.support.raw_queue import KEYS, RawQueue, token_request
 from tests.support.redis import Cluster, RedisServer, eventually
 from tests.support.scraping import scrape
 from tests.support.stand_in import expected_tokens
-from tests.support.workers import REPOSITORY
-from tests.worker.conftest import ENDLESS
+from tests.support.workers import ENDLESS, REPOSITORY
 
 
 def documented_rules(user):
@@ -114,9 +114,10 @@ async def test_the_documented_additions_are_enough_to_inspect_and_retry_on_a_clu
             assert (await locate(redis, KEYS, "r")).status == "waiting"
             [claim] = await worker.take()
             assert (await locate(redis, KEYS, "r")).status == "running"
-            claim.verdict = RequestError("failed", "a reason")
+            claim.terminal_error = RequestError("failed", "a reason")
             await worker.finish(claim)
-            await retry_dead(redis, KEYS, await find_dead(redis, KEYS, "r"), "again")
+            [letter] = [letter for letter in await read_dead(redis, KEYS) if letter.id == "r"]
+            await retry_dead(redis, KEYS, letter, "again", await read_route(redis, KEYS))
             assert [claim.id for claim in await worker.take()] == ["again"]
         await worker.close()
 
@@ -127,7 +128,7 @@ async def test_the_documented_rights_are_enough_for_the_oldest_wait_and_for_top(
         url = url_for(server, "top", documented_rules("producer") + documented_additions("`tailrace top`"))
         server.call("XADD", KEYS.requests, "1-0", "json", "{}")
         for _ in ("before it is indexed", "and after"):
-            assert (await worker.depth()).oldest_wait_seconds > 10**9
+            assert (await worker.depths())[0].oldest_wait_seconds > 10**9
             await asyncio.to_thread(top, redis=url)
             assert re.search(r"^default +1 +\d+\.\dh ", capsys.readouterr().out, re.MULTILINE)
             await worker.take(slots=0)

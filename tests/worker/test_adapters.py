@@ -8,10 +8,10 @@ import pytest
 from msgspec.structs import replace
 from safetensors.torch import load_file
 
-from benchmarks.adapters import save_random_adapter
 from tailrace import AsyncClient, RequestFailedError
 from tailrace.control.adapter_registry import adapter_names
 from tailrace_engine import Engine, EngineConfig
+from tests.support.checkpoints import save_random_adapter
 from tests.support.engines import ask, content
 from tests.support.raw_queue import KEYS
 from tests.support.step_gate import StepGate
@@ -29,7 +29,7 @@ def under(name):
 def folders(tiny_model, tmp_path_factory):
     folders = {name: tmp_path_factory.mktemp(name) for name in "abc"}
     for seed, folder in enumerate(folders.values()):
-        save_random_adapter(tiny_model, folder, seed, r=4 << 2 * seed)  # the last goes by shared memory
+        save_random_adapter(tiny_model, folder, seed, r=4 << 2 * seed)  # The largest goes by shared memory.
     return folders
 
 
@@ -77,7 +77,7 @@ async def test_adapters_are_loaded_served_together_listed_and_unloaded(
         }
         assert [usage[id] for id in ids[:5]] == [b"", b"a", b"b", b"c", b""]
 
-        for name in "acac":  # which drops b from memory
+        for name in "acac":  # These requests evict b from memory.
             assert content(await client.generate(under(name), timeout=60)) == expected[name]
         shutil.rmtree(moved)
         with pytest.raises(RequestFailedError, match="failed: the files of adapter 'b' are missing"):
@@ -87,6 +87,7 @@ async def test_adapters_are_loaded_served_together_listed_and_unloaded(
             await client.generate(under("b"), timeout=60)
 
 
+@pytest.mark.slow
 async def test_a_later_worker_resumes_exactly_unless_the_name_has_other_weights(
     redis_url, tiny_model, client, queue, folders, expected
 ):
@@ -109,6 +110,10 @@ async def test_a_later_worker_resumes_exactly_unless_the_name_has_other_weights(
 
     with WorkerProcess(redis_url, tiny_model, name="later") as later:
         await later.ready()
+        kept = await client.result("kept", timeout=60)
+        other = await client.generate(under("changed"), timeout=60)
+        assert (kept.lora, other.lora) == ("kept", "changed")
+        assert "" != kept.lora_digest != other.lora_digest
         for name, adapter in ("kept", "a"), ("embedded", None):
             result = await client.result(name, timeout=60)
             assert (content(result), result.metrics.attempts) == (expected[adapter], 2)
@@ -119,7 +124,7 @@ async def test_a_later_worker_resumes_exactly_unless_the_name_has_other_weights(
             await client.generate(replace(embedded, prompt_embeds=rows[:, :9]), timeout=60)
 
 
-async def test_requests_wait_for_room_for_their_adapter_and_hold_up_nothing(
+async def test_requests_wait_for_a_lora_slot_and_hold_up_nothing(
     redis_url, tiny_model, client, queue, folders, expected, tmp_path
 ):
     options = {"name": "first", "lora": (f"a={folders['a']}",), "max_loras": 1, "max_seqs": 4}

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tailrace.presence import now_ms
+from tailrace.control.status import now_ms
 from tests.support.raw_queue import token_request
 from tests.support.scraping import scrape
 from tests.support.stand_in import stand_in_core
@@ -25,6 +25,7 @@ def skewed_core(checkpoint, config):
     return stand_in_core(checkpoint, config)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("skew_seconds", [-3600, 3600])
 async def test_a_worker_whose_clock_is_an_hour_off(queue, redis_url, tiny_model, skew_seconds):
     options = {"env": {SKEW_VARIABLE: str(skew_seconds)}, "core_factory": f"{__name__}:skewed_core"}

@@ -5,8 +5,7 @@ import pytest
 from tests.support.raw_queue import token_request
 from tests.support.redis import eventually
 from tests.support.stand_in import HANGS, KILLS_WORKER, RAISES
-from tests.support.workers import descendants, is_running
-from tests.worker.conftest import ENDLESS, assert_cut_short, assert_whole
+from tests.support.workers import ENDLESS, assert_cut_short, assert_whole, descendants, is_running
 
 
 @pytest.mark.parametrize(("token", "cause"), [(RAISES, "told to fail"), (HANGS, "--step-timeout")])
@@ -22,7 +21,7 @@ async def test_a_broken_engine_makes_the_worker_give_up_its_work_and_exit(queue,
     assert not is_running(core)
 
 
-async def test_poison_is_retried_alone_and_buried_while_its_neighbours_complete(queue, start_worker):
+async def test_poison_is_quarantined_and_dead_lettered_while_its_neighbours_complete(queue, start_worker):
     await queue.add("before", token_request([5], 100))
     await queue.add("poison", token_request([KILLS_WORKER], 5))
     await queue.add("after", token_request([6], 100))

@@ -4,11 +4,11 @@ import signal
 
 import pytest
 
-from tailrace.presence import now_ms
+from tailrace.control.status import now_ms
 from tests.support.raw_queue import KEYS, joined, token_request
 from tests.support.redis import eventually
 from tests.support.step_gate import StepGate
-from tests.worker.conftest import ENDLESS, assert_cut_short
+from tests.support.workers import ENDLESS, assert_cut_short
 
 PROMPT, BLOCKS = [5] * 40, 3
 
@@ -36,7 +36,7 @@ async def test_a_cancel_or_deadline_frees_the_blocks_before_the_next_step(queue,
     async def set_the_key_alone(name):
         await queue.redis.set(KEYS.cancel(name), 1, ex=60)
 
-    async def pass_the_deadline(name):  # in place of waiting
+    async def pass_the_deadline(name):  # Moving the deadline spares a wait.
         await queue.redis.hset(KEYS.state(name), "deadline", await now_ms(queue.redis))
 
     for name, interrupt, code in [
@@ -60,7 +60,7 @@ async def test_a_fenced_worker_drops_its_output_and_frees_the_blocks(queue, star
     fenced = start_worker("fenced", gate=gate, lease_seconds=600, max_seqs=1)
     await hold_in_the_fourth_step(queue, gate, "r")
     fenced.send_signal(signal.SIGSTOP)
-    await gate.allow(2)  # its engine makes tokens that its successor will make too
+    await gate.allow(2)  # The fenced core samples tokens that its successor will sample too.
     await gate.blocks_in_use()
 
     async def has_moved():
@@ -80,7 +80,7 @@ async def test_a_fenced_worker_drops_its_output_and_frees_the_blocks(queue, star
     async def has_run_since():
         return await workers_record(queue, "fenced") != record
 
-    await eventually(has_run_since)  # so the abort has left for the engine
+    await eventually(has_run_since)  # A later heartbeat shows that the abort has left for the core.
     await gate.allow()
     assert await gate.blocks_in_use() == 0
     assert await queue.entries("r") == entries

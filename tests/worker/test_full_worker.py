@@ -4,10 +4,10 @@ import asyncio
 import time
 
 from tailrace.redis_io.connection import connect
-from tailrace_worker.main_loop import LONGEST_PAUSE_SECONDS, REST_WHEN_FULL_SECONDS
+from tailrace_worker.worker import FULL_BACKOFF_SECONDS, MAX_IDLE_SECONDS
 from tests.support.raw_queue import RawQueue, token_request
 from tests.support.redis import RedisServer, eventually
-from tests.worker.conftest import ENDLESS
+from tests.support.workers import ENDLESS
 
 
 async def test_a_full_worker_does_not_claim_for_each_arrival(start_worker):
@@ -26,6 +26,7 @@ async def test_a_full_worker_does_not_claim_for_each_arrival(start_worker):
         scripts = (await queue.redis.info("commandstats"))["cmdstat_evalsha"]["calls"]
         await queue.redis.aclose()
 
-    # Besides claims for news, a pause and a step each bring a claim and a commit, and it announces itself.
-    most_in_a_second = 1 / REST_WHEN_FULL_SECONDS + 2 / LONGEST_PAUSE_SECONDS + 2 / 0.2 + 1
+    # Besides claims for arrivals, each idle wait and each step brings a claim and a commit.
+    # The last term is the heartbeat.
+    most_in_a_second = 1 / FULL_BACKOFF_SECONDS + 2 / MAX_IDLE_SECONDS + 2 / 0.2 + 1
     assert scripts <= 20 + most_in_a_second * (time.monotonic() - started)

@@ -6,11 +6,10 @@ import signal
 
 import msgspec
 
-from tailrace.presence import live_workers
+from tailrace.control.status import live_workers
 from tests.support.raw_queue import KEYS, token_request
 from tests.support.redis import eventually
-from tests.support.workers import descendants, is_running
-from tests.worker.conftest import ENDLESS, assert_cut_short, assert_whole
+from tests.support.workers import ENDLESS, assert_cut_short, assert_whole, descendants, is_running
 
 
 async def running_on(queue, request_id, name):
@@ -24,7 +23,8 @@ async def running_on(queue, request_id, name):
 
 
 async def test_a_killed_workers_request_resumes_on_a_busy_one_and_its_core_dies_with_it(queue, start_worker):
-    killed = await start_worker("killed", lease_seconds=5, max_seqs=1).ready()
+    # With such a lease, only the closed connection can free the request within this test.
+    killed = await start_worker("killed", lease_seconds=600, max_seqs=1).ready()
     await queue.add("r", token_request([5], ENDLESS))
     await running_on(queue, "r", "killed")
     await start_worker("busy").ready()
@@ -32,7 +32,7 @@ async def test_a_killed_workers_request_resumes_on_a_busy_one_and_its_core_dies_
     await running_on(queue, "other", "busy")
 
     [core] = descendants(killed.pid)
-    os.kill(core, signal.SIGSTOP)  # so that only the kernel can end it
+    os.kill(core, signal.SIGSTOP)  # A stopped core cannot exit by itself, so the kernel must kill it.
     killed.kill()
     await running_on(queue, "r", "busy")
     await queue.cancel("r")

@@ -9,16 +9,16 @@ import pytest
 
 from tailrace import AsyncClient
 from tailrace.consumer import Consumer
-from tailrace.errors import TailraceError
-from tailrace.presence import WorkerInfo, live_workers
+from tailrace.control.status import WorkerInfo, live_workers
 from tailrace.redis_io.connection import connect
+from tailrace.wire.errors import TailraceError
 from tailrace_worker.options import WorkerOptions
 from tailrace_worker.worker import Worker
 from tests.support.raw_queue import KEYS, RawQueue, token_request
 from tests.support.redis import FaultyProxy, RedisServer, SentinelSet, eventually, tls_setup
 from tests.support.stand_in import expected_tokens
 from tests.support.step_gate import StepGate
-from tests.worker.conftest import ENDLESS, assert_cut_short, assert_whole
+from tests.support.workers import ENDLESS, assert_cut_short, assert_whole
 
 
 async def restart(server, queue):
@@ -85,8 +85,8 @@ async def test_a_worker_that_lost_redis_while_it_loaded_can_be_stopped():
             proxy.refusing = True
             options, info = WorkerOptions(), WorkerInfo(name="one", model="model", revision="1")
             consumer = Consumer(proxy.url, KEYS, options.policy, options.limits)
-            core, opener, control = mock.sentinel.core, mock.sentinel.opener, mock.sentinel.control
-            worker = Worker(consumer, core, opener, info, options, mock.Mock(), control)
+            inbox, core = mock.sentinel.inbox, mock.sentinel.core
+            worker = Worker(consumer, inbox, core, mock.Mock(), mock.Mock(), info, options)
             running = asyncio.create_task(worker.run())
             await eventually(lambda: proxy.connections_opened > 1)
             worker.drain()
@@ -95,15 +95,14 @@ async def test_a_worker_that_lost_redis_while_it_loaded_can_be_stopped():
 
 
 async def test_a_worker_that_loses_one_of_its_loops_stops_and_says_so(redis_url):
-    async def be_cancelled(worker):
+    async def be_cancelled():
         raise asyncio.CancelledError
 
     options, info = WorkerOptions(), WorkerInfo(name="one", model="model", revision="1")
-    core = mock.Mock(attach=mock.AsyncMock(), wait_until_silent_for=lambda *_: asyncio.Event().wait())
-    info.paused = True  # so that it never asks the core for its room
+    core = mock.Mock(attach=mock.AsyncMock(), wait_until_hung=lambda *_: asyncio.Event().wait())
+    info.paused = True  # so that it never asks the core for its capacity
     consumer = Consumer(redis_url, KEYS, options.policy, options.limits)
-    control = mock.Mock(serve_forever=be_cancelled)
-    worker = Worker(consumer, core, mock.sentinel.opener, info, options, mock.Mock(), control)
+    worker = Worker(consumer, mock.Mock(receive=be_cancelled), core, mock.Mock(), mock.Mock(), info, options)
     with pytest.raises(TailraceError, match="one of the worker's loops has ended"):
         await asyncio.wait_for(worker.run(), 60)
     await consumer.close()

@@ -6,14 +6,14 @@ from functools import partial
 import msgspec
 import pytest
 
-from benchmarks.chaos.checker import assemble
-from tailrace.messages import StructuredOutputs
+from tailrace.wire.messages import StructuredOutputs
 from tests.support.engines import Rig, Stream, ask, content
 from tests.support.raw_queue import KEYS, token_request
 from tests.support.step_gate import StepGate
+from tests.support.stream_checker import assemble
 from tests.support.workers import WorkerProcess
 
-DRAWN = {"temperature": 1.0, "ignore_eos": True, "max_tokens": 12, "logprobs": 2}
+SAMPLED = {"temperature": 1.0, "ignore_eos": True, "max_tokens": 12, "logprobs": 2}
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def crash_after_every_commit(rig, request):
     stream, sent = Stream(request), []
     while not stream.finished:
         commits = len(stream.progress)
-        for steps in range(1, 5):  # resumed beams are prefilled in more than one step
+        for steps in range(1, 5):  # Resumed beams are prefilled in more than one step.
             if len(stream.progress) == commits:
                 rig.serve([stream], rig.default_core, steps=steps)
         assert stream.finished or len(stream.progress) > commits
@@ -52,7 +52,7 @@ def crash_after_every_commit(rig, request):
     ids=lambda options: "-".join(map(str, options)),
 )
 def test_a_crash_after_every_commit_changes_nothing(rig, options):
-    crash_after_every_commit(rig, ask("Paris is", **DRAWN | options))
+    crash_after_every_commit(rig, ask("Paris is", **SAMPLED | options))
 
 
 def spelling(text, **options):
@@ -63,7 +63,7 @@ def spelling(text, **options):
 def test_half_a_character_is_held_back_across_a_crash(rig):
     result, sent = crash_after_every_commit(rig, spelling("xΩ𝄞y"))
     assert result.text == "xΩ𝄞y"
-    assert [text for _, text in sent].count("xΩ") == 4  # the clef is four tokens of a byte each
+    assert [text for _, text in sent].count("xΩ") == 4  # The clef is four tokens of a byte each.
 
 
 @pytest.mark.parametrize(("whole", "expected"), [("1QZXJ2", "1"), ("1QZX2", "1QZX2")])
@@ -76,7 +76,7 @@ def test_the_start_of_a_stop_string_is_held_back_across_a_crash(rig, whole, expe
 async def test_after_a_kill_another_worker_gives_the_same_bytes_even_with_no_seed(
     queue, redis_topology, redis_url, tiny_model
 ):
-    drawn = token_request([9] * 20, **DRAWN | {"max_tokens": 200})
+    sampled = token_request([9] * 20, **SAMPLED | {"max_tokens": 200})
     grammar = {"ignore_eos": False, "structured_outputs": {"regex": "[a-zé日]{300}"}}
     samplings = {
         "grammar": grammar,
@@ -88,7 +88,7 @@ async def test_after_a_kill_another_worker_gives_the_same_bytes_even_with_no_see
 
     async def submit(number, name):
         """An unset seed comes from the stream ID, so both runs use the same ones."""
-        body = msgspec.msgpack.encode(drawn | {"sampling": drawn["sampling"] | samplings[name]})
+        body = msgspec.msgpack.encode(sampled | {"sampling": sampled["sampling"] | samplings[name]})
         await queue.redis.xadd(KEYS.requests, {"id": name, "body": body}, id=f"1-{number}")
 
     async def answers():

@@ -2,12 +2,12 @@
 
 import pytest
 
-from tailrace.presence import now_ms
+from tailrace.control.status import now_ms
 from tests.support.raw_queue import KEYS, token_request
 from tests.support.redis import eventually
 from tests.support.stand_in import KILLS_WORKER
 from tests.support.step_gate import StepGate
-from tests.worker.conftest import ENDLESS, assert_cut_short, assert_whole
+from tests.support.workers import ENDLESS, assert_cut_short, assert_whole
 
 
 async def test_a_full_worker_ends_waiting_requests_without_the_model_and_goes_on_by_priority(
@@ -57,14 +57,14 @@ async def test_an_urgent_request_behind_10000_preempts_when_every_worker_is_full
 
 
 @pytest.mark.parametrize("sizes", [{"max_seqs": 1}, {"kv_cache_tokens": 8192, "max_model_len": 8192}])
-async def test_displaced_work_goes_on_at_another_worker(queue, start_worker, sizes):
+async def test_preempted_work_goes_on_at_another_worker(queue, start_worker, sizes):
     first = await start_worker("first", stand_in_step_seconds=0.02, **sizes).ready()
-    await queue.add("displaced", token_request([5] * 5000, 3000))
-    await queue.started("displaced")
+    await queue.add("preempted", token_request([5] * 5000, 3000))
+    await queue.started("preempted")
     await queue.add("urgent", token_request([7] * 4000, 4000), priority=-1)
     await eventually(lambda: first.logged("released"))
     start_worker("second", stand_in_step_seconds=0)
-    metrics = await assert_whole(queue, "displaced", [5] * 5000, 3000)
+    metrics = await assert_whole(queue, "preempted", [5] * 5000, 3000)
     assert (metrics["worker"], metrics["attempts"]) == ("second", 1)
     assert (await queue.state("urgent")).items() >= {"status": "running", "worker": "first"}.items()
 

@@ -1,4 +1,4 @@
-"""A worker's adapters: those named at its start, and those that calls have loaded for the whole queue."""
+"""A worker's LoRA adapters: those named at its start, and those that calls loaded for the whole queue."""
 
 import asyncio
 import time
@@ -6,51 +6,43 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import structlog
-from msgspec.structs import replace
 
-from tailrace.adapters import AdapterRecord, unknown_adapter
 from tailrace.control.adapter_registry import AdapterRegistry
 from tailrace.control.methods import AdapterList, ListedAdapter
-from tailrace.errors import RequestError, TailraceError
-from tailrace.keys import is_valid_name
-from tailrace_engine.adapters.library import AdapterLibrary
-from tailrace_engine.core_messages import Adapter, CoreRequest
+from tailrace.redis_io.keys import is_valid_name
+from tailrace.wire.adapters import AdapterRecord, unknown_adapter
+from tailrace.wire.errors import RequestError, TailraceError
+from tailrace_engine.lora.manager import LoraManager
+from tailrace_engine.lora.messages import Adapter
+from tailrace_engine.messages import CoreRequest
 
 
 class WorkerAdapters:
     """Redis is asked at each request, so a worker that joined late or missed a call is never out of date."""
 
-    def __init__(self, library: AdapterLibrary, registry: AdapterRegistry) -> None:
-        self._library, self._registry = library, registry
-        self._reading = asyncio.Lock()  # so requests that wait for files take no thread from others
-        self._changing = asyncio.Lock()  # so calls take effect in the order in which they came
+    def __init__(self, manager: LoraManager, registry: AdapterRegistry) -> None:
+        self._manager, self._registry = manager, registry
+        self.slots = manager.slots
+        self._reading = asyncio.Lock()  # Requests that wait for files then take only one thread.
+        self._changing = asyncio.Lock()  # Calls then take effect in the order in which they came.
 
-    async def find(self, name: str) -> Adapter:
-        """Without its weights, which a request may have only once it has a seat."""
+    async def find(self, name: str) -> str:
+        """The adapter's digest. A request gets the weights only once it has a LoRA slot."""
         if (record := await self._record(name)) is None:
             raise unknown_adapter(name, [adapter.name for adapter in (await self.list()).adapters])
-        return Adapter(record.digest, None, None)
-
-    def ask_for_seat(self, work: CoreRequest) -> asyncio.Event:
-        """The event is set once it has one, which may be at once."""
-        seated = asyncio.Event()
-        self._library.seats.join(work, seated.set)
-        return seated
-
-    def leave_seat(self, key: int) -> None:
-        self._library.seats.leave(key)
+        return record.digest
 
     async def add_weights(self, work: CoreRequest, name: str) -> bool:
-        """False if they are not in memory, and the name has been unloaded or replaced since it was found."""
-        if adapter := await self._weights(name, work.extras.adapter_digest):
-            work.extras = replace(work.extras, adapter=adapter)
+        """False if the weights are not in memory, and the name was unloaded or replaced since `find`."""
+        if adapter := await self._weights(name, work.lora_digest):
+            work.attach(adapter)
         return adapter is not None
 
     async def load(self, name: str, source: str, expires: float) -> AdapterList:
         self._check_not_fixed(name)
         async with _until(expires), self._changing:
             try:
-                record = await asyncio.to_thread(self._library.read, name, source)
+                record = await asyncio.to_thread(self._manager.read, name, source)
             except TailraceError as error:
                 raise RequestError("invalid_request", str(error)) from error
             await self._registry.put(record)
@@ -65,7 +57,7 @@ class WorkerAdapters:
             return await self.list()
 
     async def list(self) -> AdapterList:
-        named, cache = self._library.named, self._library.cache
+        named, cache = self._manager.named, self._manager.cache
         records = {record.name: record for record in await self._registry.all()} | named
         return AdapterList(
             adapters=[
@@ -75,24 +67,24 @@ class WorkerAdapters:
         )
 
     async def _weights(self, name: str, digest: str) -> Adapter | None:
-        if adapter := self._library.cache.find(digest):
+        if adapter := self._manager.cache.find(digest):
             return adapter
         if (record := await self._record(name)) is None or record.digest != digest:
             return None
         try:
             async with self._reading:
-                return await asyncio.to_thread(self._library.weights, record)
-        except TailraceError as error:  # it names the worker's paths, which a request's sender need not see
+                return await asyncio.to_thread(self._manager.weights, record)
+        except TailraceError as error:  # The error names the worker's paths, which a producer need not see.
             structlog.get_logger().error("cannot serve an adapter", adapter=name, reason=str(error))
             raise RequestError(
                 "failed", f"the files of adapter '{name}' are missing or changed; the worker's log says more"
             ) from error
 
     async def _record(self, name: str) -> AdapterRecord | None:
-        return self._library.named.get(name) or await self._registry.get(name)
+        return self._manager.named.get(name) or await self._registry.get(name)
 
     def _check_not_fixed(self, name: str) -> None:
-        if name in self._library.named:
+        if name in self._manager.named:
             raise RequestError(
                 "invalid_request", f"adapter '{name}' comes from --lora, so only a restart can change it"
             )

@@ -1,19 +1,20 @@
 """Every option of the worker that is not the engine's or the queue's."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from tailrace.consumer import QueuePolicy
-from tailrace.errors import TailraceError
-from tailrace.keys import NAME_RULE, is_valid_name
+from tailrace.logs import LogLevel
+from tailrace.redis_io.keys import is_valid_name
 from tailrace.safe_text import excerpt
-from tailrace.wire.envelope import WireLimits
-from tailrace_engine.progress import INPUT_RULES, PROGRESS_VERSION
-from tailrace_worker.logs import LogLevel
+from tailrace.wire.errors import TailraceError, check_option
+from tailrace.wire.messages import NAME_RULE
+from tailrace.wire.requests import WireLimits
+from tailrace_engine.frontend.progress import INPUT_RULES, PROGRESS_VERSION
 
 _LOWEST = {"dead_bytes": 0, "drain_seconds": 0, "lease_seconds": 0.1, "step_timeout": 0.1, "http_port": 0}
 _LONGEST_SECONDS = 2**31 - 1
@@ -36,6 +37,8 @@ class WorkerOptions:
 
     A request whose preparation takes as long ends as `failed`.
     """
+    delivery_budget: int = 1000
+    """Result entries a second to stream. Past it, tokens are sent together, but none waits over 0.1 s."""
     result_ttl: int = QueuePolicy.result_ttl_seconds
     """Seconds to keep the result of a request that does not say."""
     shared_attempts: int = QueuePolicy.shared_attempts
@@ -80,14 +83,11 @@ class WorkerOptions:
             raise TailraceError(f"--name must be {NAME_RULE}, not '{excerpt(self.name)}'")
         if not self.http_host:
             raise TailraceError("--http-host is empty: give an address, such as 127.0.0.1 or 0.0.0.0")
-        if not 0 <= self.http_port <= 65535:
-            raise TailraceError(f"--http-port must be from 0 to 65535, not {self.http_port}")
-        for option in fields(self):
-            value, lowest = getattr(self, option.name), _LOWEST.get(option.name, 1)
-            highest = math.inf if option.name.startswith(("max_", "dead_")) else _LONGEST_SECONDS
-            if type(value) in (int, float) and not lowest <= value <= highest:
-                bounds = f"at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
-                raise TailraceError(f"--{option.name.replace('_', '-')} must be {bounds}, not {value}")
+        check_option("http_port", self.http_port, 0, 65535)
+        for name, value in vars(self).items():
+            if type(value) in (int, float):
+                highest = math.inf if name.startswith(("max_", "dead_")) else _LONGEST_SECONDS
+                check_option(name, value, _LOWEST.get(name, 1), highest)
 
     @property
     def policy(self) -> QueuePolicy:

@@ -8,11 +8,15 @@ import msgspec
 import numpy as np
 from torch import Tensor
 
-from tailrace.errors import TailraceError
-from tailrace_engine.checkpoint import Checkpoint
-from tailrace_engine.models.encoder import Encoder, EncoderConfig, EncoderNames
-from tailrace_engine.models.weight_files import WeightFiles
-from tailrace_kernels.interface import Kernels, PackedWeight
+from tailrace.wire.errors import TailraceError
+from tailrace_engine.checkpoint.files import Checkpoint
+from tailrace_engine.checkpoint.tensor_reader import Shard
+from tailrace_engine.checkpoint.weight_files import WeightFiles
+from tailrace_engine.layers.embedding import Embedding
+from tailrace_engine.layers.encoder import Encoder, EncoderConfig, EncoderNames
+from tailrace_engine.layers.loader import Loader
+from tailrace_engine.layers.norm import LayerNorm
+from tailrace_kernels.interface import Kernels
 from tailrace_kernels.staging import upload
 
 _DISTILBERT_KEYS = {
@@ -26,30 +30,42 @@ _OLD_NORM_NAMES = {"weight": "gamma", "bias": "beta"}
 _BODY = ("embeddings.", "encoder.", "transformer.", "pooler.")
 _PRETRAINING_HEADS = ("cls.", "lm_head.", "vocab_transform.", "vocab_layer_norm.", "vocab_projector.")
 _CLASSIFIER_HEADS = ("classifier.", "pre_classifier.")
+_BERT_NAMES = EncoderNames(
+    layers="encoder.layer",
+    qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
+    attention_out="attention.output.dense",
+    attention_norm="attention.output.LayerNorm",
+    mlp=("intermediate.dense", "output.dense"),
+    mlp_norm="output.LayerNorm",
+)
+_DISTILBERT_NAMES = EncoderNames(
+    layers="transformer.layer",
+    qkv=("attention.q_lin", "attention.k_lin", "attention.v_lin"),
+    attention_out="attention.out_lin",
+    attention_norm="sa_layer_norm",
+    mlp=("ffn.lin1", "ffn.lin2"),
+    mlp_norm="output_layer_norm",
+)
 
 
-class _Config(msgspec.Struct):
+class _Config(EncoderConfig, frozen=True, kw_only=True):
     model_type: str
     vocab_size: int
-    hidden_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    intermediate_size: int
     max_position_embeddings: int = 512
     type_vocab_size: int = 2
-    hidden_act: str = "gelu"
-    layer_norm_eps: float = 1e-12
     pad_token_id: int | None = 1
     position_embedding_type: str = "absolute"
     is_decoder: bool = False
-    auto_map: dict[str, object] = {}
+    auto_map: dict[str, object] = msgspec.field(default_factory=dict)
 
 
 class _BertFiles(WeightFiles):
-    def take(self, name: str, *shape: int) -> Tensor:
+    """Also finds a norm's tensors under the names that old checkpoints give them."""
+
+    def take(self, name: str, *shape: int, shard: Shard | None = None) -> Tensor:
         module, _, part = name.rpartition(".")
         old_name = f"{module}.{_OLD_NORM_NAMES.get(part)}"
-        return super().take(old_name if old_name in self.unread else name, *shape)
+        return super().take(old_name if old_name in self.unread else name, *shape, shard=shard)
 
 
 class Bert:
@@ -61,35 +77,21 @@ class Bert:
         self._padding = None if config.model_type in ("bert", "distilbert") else config.pad_token_id or 0
         first_position = 0 if self._padding is None else self._padding + 1
         self.context_limit = config.max_position_embeddings - first_position
-        words = "embeddings.word_embeddings.weight"
-        prefix = next((name.removesuffix(words) for name in files.unread if name.endswith(words)), "")
+        table = "embeddings.word_embeddings.weight"
+        prefix = min((name.removesuffix(table) for name in files.unread if name.endswith(table)), default="")
         _check_heads(checkpoint, [name.removeprefix(prefix) for name in files.unread])
 
-        def table(name: str, rows: int) -> PackedWeight:
-            return kernels.pack(
-                files.take(f"{prefix}embeddings.{name}_embeddings.weight", rows, self.hidden_size)
-            )
-
-        self._tables = [table("word", config.vocab_size), table("position", config.max_position_embeddings)]
-        if config.model_type != "distilbert":
-            self._tables.append(table("token_type", config.type_vocab_size))
-        epsilon = config.layer_norm_eps
-        self._norm = files.layer_norm(kernels, f"{prefix}embeddings.LayerNorm", self.hidden_size, epsilon)
-        shape = EncoderConfig(
-            layers=config.num_hidden_layers,
-            hidden_size=config.hidden_size,
-            heads=config.num_attention_heads,
-            intermediate_size=config.intermediate_size,
-            epsilon=epsilon,
-            activation=config.hidden_act,
-        )
-        names = _names(config.model_type, prefix)
-        self._encoder = Encoder(shape, names, files, kernels)
-        if unused := sorted(name for name in files.unread if name.startswith(names.layers)):
-            raise TailraceError(
-                f"the checkpoint has {len(unused)} tensors that the encoder in its config.json does not use, "
-                f"such as {unused[0]!r}, so its output would be wrong"
-            )
+        loader, is_distilled = Loader(files, kernels, prefix=prefix), config.model_type == "distilbert"
+        rows = {"word": config.vocab_size, "position": config.max_position_embeddings}
+        rows |= {} if is_distilled else {"token_type": config.type_vocab_size}
+        self._embeddings = [
+            Embedding(loader, f"embeddings.{name}_embeddings", n, self.hidden_size)
+            for name, n in rows.items()
+        ]
+        self._norm = LayerNorm(loader, "embeddings.LayerNorm", self.hidden_size, config.layer_norm_eps)
+        names = _DISTILBERT_NAMES if is_distilled else _BERT_NAMES
+        self._encoder = Encoder(loader, config, names)
+        files.refuse_unused((prefix + names.layers,))
 
     def forward(self, inputs: Sequence[list[int]], types: Sequence[list[int] | None]) -> Tensor:
         """Final states `[tokens, hidden]` of the inputs, end to end."""
@@ -100,10 +102,10 @@ class Bert:
         )
         columns = [token_ids, self._positions(token_ids, lengths), np.fromiter(type_ids, np.int32)]
         on_device = upload(columns, np.int32, self._kernels.device)
-        x, *others = map(self._kernels.embed, on_device, self._tables)
+        x, *others = map(Embedding.forward, self._embeddings, on_device)
         for other in others:
             x += other
-        return self._encoder.forward(self._kernels.layer_norm(x, self._norm), lengths)
+        return self._encoder.forward(self._norm.forward(x), lengths)
 
     def _positions(self, token_ids: np.ndarray, lengths: list[int]) -> np.ndarray:
         counts = np.ones(len(token_ids), bool) if self._padding is None else token_ids != self._padding
@@ -135,8 +137,8 @@ def _read_config(checkpoint: Checkpoint) -> _Config:
 
 
 def _check_heads(checkpoint: Checkpoint, tensor_names: list[str]) -> None:
-    """A config.json may name no architecture, or a plain one, for weights that end in some other head."""
-    if checkpoint.read_json_list("modules.json"):  # It declares all that follows the encoder.
+    """Refuse a head that is not served, even if config.json names no architecture or only the base model."""
+    if checkpoint.read_json_list("modules.json"):  # That file lists every module after the encoder.
         return
     known: tuple[str, ...] = (*_BODY, *_PRETRAINING_HEADS)
     if checkpoint.architecture.endswith("ForSequenceClassification"):
@@ -146,29 +148,3 @@ def _check_heads(checkpoint: Checkpoint, tensor_names: list[str]) -> None:
             f"{checkpoint.name!r} has a head that is not served, with the tensor {min(others)!r}: use an "
             "embedding model, or a sequence classifier whose config.json names it in architectures"
         )
-
-
-def _names(model_type: str, prefix: str) -> EncoderNames:
-    if model_type == "distilbert":
-        return EncoderNames(
-            layers=f"{prefix}transformer.layer",
-            query="attention.q_lin",
-            key="attention.k_lin",
-            value="attention.v_lin",
-            attention_out="attention.out_lin",
-            attention_norm="sa_layer_norm",
-            up="ffn.lin1",
-            down="ffn.lin2",
-            mlp_norm="output_layer_norm",
-        )
-    return EncoderNames(
-        layers=f"{prefix}encoder.layer",
-        query="attention.self.query",
-        key="attention.self.key",
-        value="attention.self.value",
-        attention_out="attention.output.dense",
-        attention_norm="attention.output.LayerNorm",
-        up="intermediate.dense",
-        down="output.dense",
-        mlp_norm="output.LayerNorm",
-    )

@@ -1,198 +1,185 @@
-"""The decoder that Llama, Mistral, Qwen2, Qwen3 and GPT-2 share."""
+"""The stack that every decoder family shares: embeddings, layers, a final norm and the LM head."""
 
-from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
-from tailrace.errors import TailraceError
-from tailrace_engine.models.conditions import Adapt, Conditions
-from tailrace_engine.models.decoder_config import (
-    DecoderConfig,
-    read_decoder_config,
-    read_head,
-    read_settings,
-)
-from tailrace_engine.models.decoder_weights import (
-    DecoderWeights,
-    Gpt2Weights,
-    Layer,
-    Norm,
-    Projection,
-    refuse_unused,
-)
+from tailrace.wire.errors import TailraceError
+from tailrace_engine.kv_cache.specs import RecurrentSpec
+from tailrace_engine.layers.attention import select_queries
+from tailrace_engine.layers.context import ForwardContext
+from tailrace_engine.layers.embedding import load_vocabulary
+from tailrace_engine.layers.loader import Loader
+from tailrace_engine.layers.norm import LayerNorm, RMSNorm
+from tailrace_engine.models.decoder_config import DecoderConfig
 from tailrace_engine.models.model import Model
-from tailrace_engine.models.weight_files import WeightFiles
-from tailrace_kernels.interface import Kernels, LayerNorm, RaggedBatch
+from tailrace_kernels.interface import RaggedBatch
+from tailrace_kernels.interface.recurrent import StateBatch
+
+
+class DecoderLayer(Protocol):
+    """A layer has two halves, so that the stack can drop unwanted tokens between those of its last layer.
+
+    The state is `x + residual`, and both halves may add to `residual` in place. They may only call kernels
+    and take views, because a CPU records their calls and replays them (`Kernels.replayable`).
+    """
+
+    def attend(self, x: Tensor, residual: Tensor, context: ForwardContext) -> Tensor:
+        """Everything up to the output of attention, which is the last place where tokens see each other."""
+
+    def feed_forward(self, x: Tensor, residual: Tensor, context: ForwardContext) -> Tensor:
+        """The rest of the layer, which treats each token by itself."""
+
+
+def _run_whole(layers: list[DecoderLayer], x: Tensor, residual: Tensor, context: ForwardContext) -> Tensor:
+    for layer in layers:
+        x = layer.feed_forward(layer.attend(x, residual, context), residual, context)
+    return x
 
 
 class Decoder(Model):
-    """`Model` documents the methods. `prefix` starts its tensors' names, if it is part of a larger model.
+    """A family sets the class variables and implements `build`. A pipeline stage has only its own layers."""
 
-    A pipeline's stage holds only some `layers`, and the two ends of the model only if they start at 0.
-    """
+    config_class: ClassVar[type[DecoderConfig]]
+    body_name: ClassVar[str]  # the module with all but the LM head; a base model's checkpoint omits it
+    embedding_name: ClassVar[str]
+    unserved: ClassVar[tuple[str, ...]] = ()  # prefixes of tensors to leave unread, such as a vision tower's
 
     capturable = takes_embeddings = True
+    final_norm: RMSNorm | LayerNorm
+    kv_sharing_layers = 0  # So many last layers read earlier layers' KV, and store none.
 
     def __init__(
-        self,
-        config: DecoderConfig,
-        files: WeightFiles,
-        kernels: Kernels,
-        max_positions: int | None,
-        *,
-        prefix: str | None = None,
-        generates: bool = True,
-        layers: range | None = None,
+        self, loader: Loader, config: DecoderConfig, max_positions: int | None, generates: bool
     ) -> None:
-        self.config, self._kernels = config, kernels
-        self._numbers = layers or range(config.num_hidden_layers)
-        self.has_ends, self.generates = self._numbers.start == 0, generates
+        self.kernels, self._shard, self.generates = loader.kernels, loader.shard, generates
         self.hidden_size, self.vocabulary_size = config.hidden_size, config.vocab_size
         self.context_limit = min(config.context_limit, max_positions or config.context_limit)
-        try:
-            self.kv_bytes_per_token = self.allocate_kv(1).nbytes // kernels.block_size
-        except ValueError as error:
-            raise TailraceError(str(error)) from error
-        self._cos_sin = None
-        if rotary := config.rope_parameters:
-            self._cos_sin = rotary.cos_sin(config.head_size, self.context_limit).to(kernels.device)
-        family = Gpt2Weights if config.model_type == "gpt2" else DecoderWeights
-        weights = family(config, files, kernels, prefix)
-        if self.has_ends:  # the largest go first, while little else is in memory beside their unpacked copies
-            self._embedding, output = weights.embeddings(generates)
-            self.generates = output is not None
-            self._output = self._embedding if output is None else output
-            self._positions, self._final_norm = weights.positions(), weights.final_norm()
-        self.layers = [weights.layer(number) for number in self._numbers]
-        self.projections = [p for a in self.layers for p in (a.qkv, a.attention_out, a.mlp_in, a.mlp_out)]
-        self._decode = kernels.replayable(self._run_layers)
+        self._own_layers = self._shard.layers or range(config.num_hidden_layers)
+        self._num_layers = config.num_hidden_layers
+        self.layers: list[DecoderLayer] = []
+        self.layer_prefixes: list[str] = []  # Each layer's tensors have names that start with its prefix.
 
-    def allocate_kv(self, blocks: int) -> Tensor:
-        config = self.config
-        return self._kernels.allocate_kv(len(self._numbers), blocks, config.kv_heads, config.head_size)
+        loader.files.skip(lambda name: name.startswith(self.unserved))
+        if not loader.prefix:
+            loader = replace(loader, prefix=self._find_body(loader.files.unread))
+        if self._shard.stage == 0:  # The largest tensors go first, while there is room to unpack them.
+            self._load_vocabulary(loader, config.tie_word_embeddings)
+        self.build(replace(loader, dry=self._shard.stage > 0), config)
 
-    def forward(
-        self,
-        token_ids: Tensor,
-        batch: RaggedBatch,
-        kv: Tensor,
-        wanted: Tensor,
-        conditions: Conditions | None = None,
-    ) -> Tensor:
-        x, residual = self._enter(token_ids, batch, conditions)
-        if conditions and conditions.adapt:
-            return self._run_layers(x, residual, batch, kv, wanted, conditions.adapt)
-        if batch.max_query_length == 1:
-            return self._decode(x, residual, batch, kv).index_select(0, wanted)
-        return self._run_layers(x, residual, batch, kv, wanted)
+        self.kv_groups = loader.kv_layout.groups
+        self.lora_layers = loader.linears if self._shard.tp_size == 1 else ()  # Adapters are not sharded.
+        if self._shard.layers:
+            self.kv_shard = (
+                f"{self._shard.layers} {self._shard.own(config.heads.kv_heads)} {self._shard.tp_size}"
+            )
+        # The CPU back end replays only kernel calls, so it would skip tensor parallelism's collectives.
+        self._decode = self._run_plain if loader.tp_group else self.kernels.replayable(self._run_plain)
+
+    def build(self, loader: Loader, config: Any) -> None:
+        """Set `final_norm`, and call `build_layers`."""
+        raise NotImplementedError
+
+    def build_layers(self, loader: Loader, name: str, make: Callable[[Loader, int], DecoderLayer]) -> None:
+        """`make` builds the layer of some number, whose tensors are under `{name}.{number}.`."""
+        others = []
+        for number in range(self._num_layers):
+            layer_loader = replace(loader.at(f"{name}.{number}"), dry=number not in self._own_layers)
+            layer = make(layer_loader, number)
+            if layer_loader.dry:
+                others.append(layer_loader.prefix)
+            else:
+                loader.finish()
+                self.layers.append(layer)
+                self.layer_prefixes.append(layer_loader.prefix)
+        loader.files.skip(lambda tensor: tensor.startswith(tuple(others)))
+
+    def forward(self, token_ids: Tensor, context: ForwardContext, wanted: Tensor) -> Tensor:
+        return self.run_layers(*self.embed(token_ids, context), context, wanted)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._kernels.logits(hidden, self._output)
+        return self.lm_head.forward(hidden)
 
-    def _enter(
-        self, token_ids: Tensor, batch: RaggedBatch, conditions: Conditions | None
-    ) -> tuple[Tensor, Tensor]:
-        x = self._embed(token_ids, conditions)
-        if self._positions is None:
-            return x, torch.zeros_like(x)
-        return x, self._kernels.embed(batch.positions, self._positions)  # the first norm adds the two
+    def embed(self, token_ids: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        """The first layer's `x` and `residual`."""
+        x = self.embed_tokens.forward(token_ids, context)
+        return x, torch.zeros_like(x)
 
-    def _embed(self, token_ids: Tensor, conditions: Conditions | None) -> Tensor:
-        x = self._kernels.embed(token_ids, self._embedding)
-        return conditions.with_embeddings(x) if conditions else x
+    def run_layers(
+        self, x: Tensor, residual: Tensor, context: ForwardContext, wanted: Tensor | None
+    ) -> Tensor:
+        """The final states of the `wanted` tokens, or of all. A pipeline stage gives its last `x` instead."""
+        if context.layer_states and (unknown := context.layer_states.keys() - self._own_layers):
+            raise TailraceError(f"the model has {self._num_layers} layers, and so no layer {min(unknown)}")
+        if context.lora or context.layer_states:  # Both need every token, in its place, in every layer.
+            x = self._run(x, residual, context)
+        elif context.batches[0].max_query_length == 1:
+            extras = [*(context.states or ()), *context.token_inputs]
+            x = self._decode(x, residual, context.batches, context.caches, extras)
+        else:
+            return self._run(x, residual, context, wanted)
+        return x if wanted is None else x.index_select(0, wanted)
 
-    def _leave(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self._norm(x, residual, self._final_norm)
-
-    def _run_layers(
+    def _run_plain(
         self,
         x: Tensor,
         residual: Tensor,
-        batch: RaggedBatch,
-        kv: Tensor,
-        wanted: Tensor | None = None,
-        adapt: Adapt | None = None,
+        batches: Sequence[RaggedBatch],
+        caches: Sequence[Tensor],
+        extras: Sequence[Tensor],
     ) -> Tensor:
-        """Between layers, the state is `x + residual`."""
-        kernels, scale = self._kernels, self.config.head_size**-0.5
-        for layer, layer_kv in zip(self.layers, kv.unbind(), strict=True):
-            kept = wanted if layer is self.layers[-1] else None  # no other token matters past the last write
-            qkv = self._norm_and_project(x, residual, layer.attention_norm, layer.qkv, adapt)
-            if self._cos_sin is None:
-                queries = kernels.store_kv(qkv, self.config.head_size, layer_kv, batch.slots)
+        if any(isinstance(group.spec, RecurrentSpec) for group in self.kv_groups):
+            context = ForwardContext(caches, batches, StateBatch(*extras[:3]), extras[3:])
+        else:
+            context = ForwardContext(caches, batches, token_inputs=extras)
+        return self._run(x, residual, context)
+
+    def _run(
+        self, x: Tensor, residual: Tensor, context: ForwardContext, kept: Tensor | None = None
+    ) -> Tensor:
+        # Once the last KV is stored, only the `kept` tokens go on. If they are many, layers that share KV
+        # attend faster with whole chunks than with each token as a query of its own.
+        few_are_kept = kept is not None and len(kept) <= min(len(context.batches[0].rows), len(x) - 1)
+        later = self.kv_sharing_layers if few_are_kept else 0
+        plain = 0  # So many first layers only call kernels.
+        if not (context.lora or context.layer_states or self._shard.tp_size > 1):
+            plain = len(self.layers) if kept is None else len(self.layers) - 1 - later
+            x = self.kernels.deferred(partial(_run_whole, self.layers[:plain], x, residual, context))
+        for number, layer in enumerate(self.layers[plain:], self._own_layers.start + plain):
+            if kept is None or layer is not self.layers[-1 - later]:
+                x = layer.attend(x, residual, context)
+            elif len(kept):
+                rows = layer.attend(x, residual, context), residual, *context.token_inputs
+                x, residual, *token_inputs = (each.index_select(0, kept) for each in rows)
+                batches = (
+                    [select_queries(each, kept) for each in context.batches] if later else context.batches
+                )
+                context = replace(context, batches=batches, token_inputs=token_inputs)
             else:
-                queries = kernels.rotate_and_store(qkv, self._cos_sin, layer_kv, batch, layer.head_norms)
-            if kept is not None and not len(kept):
+                layer.attend(x, residual, replace(context, stores_only=True))
                 return residual[:0]
-            x = kernels.attention(queries, layer_kv, batch, scale, window=layer.window)
-            if kept is not None and adapt is None:  # adapters know tokens by their places in the step
-                x, residual = x.index_select(0, kept), residual.index_select(0, kept)
-            x = self._mlp(self._project(x, layer.attention_out, adapt), residual, layer, adapt)
-        x = self._leave(x, residual)
-        return x if adapt is None or wanted is None else x.index_select(0, wanted)
+            x = layer.feed_forward(x, residual, context)
+            if number in context.layer_states:
+                context.layer_states[number] = x + residual
+        return self.final_norm.add_forward(x, residual) if self._shard.stages == 1 else x
 
-    def _mlp(self, x: Tensor, residual: Tensor, layer: Layer, adapt: Adapt | None) -> Tensor:
-        activation = self.config.hidden_act
-        gated = activation == "silu"
-        x = self._norm_and_project(x, residual, layer.mlp_norm, layer.mlp_in, adapt, gated)
-        if activation != "silu":
-            x = self._kernels.gelu(x, activation)
-        return self._project(x, layer.mlp_out, adapt)
+    def _find_body(self, names: set[str]) -> str:
+        """The prefix of the embeddings. Beside a vision tower, the text model is nested in several ways."""
+        usual = f"{self.body_name}."
+        prefixes = usual, "", "model.language_model.", "language_model.model.", "language_model.", "model."
+        return next((each for each in prefixes if f"{each}{self.embedding_name}.weight" in names), usual)
 
-    def _norm_and_project(
-        self,
-        x: Tensor,
-        residual: Tensor,
-        norm: Norm,
-        projection: Projection,
-        adapt: Adapt | None,
-        gated: bool = False,
-    ) -> Tensor:
-        if adapt or isinstance(norm, LayerNorm):  # on a CPU, the same bits as the fused form gives
-            x = self._project(self._norm(x, residual, norm), projection, adapt)
-            return self._kernels.gated_silu(x) if gated else x
-        weight, bias, epsilon = projection.weight, projection.bias, self.config.norm_epsilon
-        return self._kernels.add_norm_linear(x, residual, norm, epsilon, weight, bias, gated)
-
-    def _norm(self, x: Tensor, residual: Tensor, norm: Norm) -> Tensor:
-        if isinstance(norm, LayerNorm):
-            return self._kernels.add_layer_norm(x, residual, norm)
-        return self._kernels.add_rms_norm(x, residual, norm, self.config.norm_epsilon)
-
-    def _project(self, x: Tensor, projection: Projection, adapt: Adapt | None) -> Tensor:
-        out = self._kernels.linear(x, projection.weight, projection.bias)
-        if adapt:
-            adapt(out, x, projection)
-        return out
-
-
-class DecoderSource(NamedTuple):
-    """A checkpoint's decoder, before any weights are read."""
-
-    config: DecoderConfig
-    prefix: str | None
-    generates: bool
-    add_rest: Callable[[Decoder, WeightFiles, Kernels], None]  # takes whatever else the checkpoint holds
-
-    def load(self, folder: Path, kernels: Kernels, max_positions: int | None) -> Decoder:
-        files = WeightFiles(folder)
-        decoder = Decoder(
-            self.config, files, kernels, max_positions, prefix=self.prefix, generates=self.generates
+    def _load_vocabulary(self, loader: Loader, tied: bool) -> None:
+        # Embedding models are often saved with no LM head, but with the config of their language model.
+        name = "language_model.lm_head" if loader.prefix == "language_model.model." else "lm_head"
+        self.generates &= tied or bool(loader.prefix) or f"{name}.weight" in loader.files.unread
+        head = name if self.generates else None
+        if not head:
+            loader.files.unread.discard(f"{name}.weight")
+        self.embed_tokens, self.lm_head = load_vocabulary(
+            loader, self.embedding_name, head, self.vocabulary_size, self.hidden_size, tied=tied
         )
-        self.add_rest(decoder, files, kernels)
-        refuse_unused(files)
-        return decoder
-
-
-def find_decoder(folder: Path) -> DecoderSource:
-    settings = read_settings(folder)
-    config, head = read_decoder_config(settings), read_head(settings)
-
-    def skip_classifier(decoder: Decoder, files: WeightFiles, kernels: Kernels) -> None:
-        if head == "classifier":
-            files.unread.pop("score.weight", None)  # pooling reads it
-
-    return DecoderSource(config, None, head == "language", skip_classifier)

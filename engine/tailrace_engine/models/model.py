@@ -1,45 +1,48 @@
 """What a runner needs of a model, and what a model may offer besides."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
-from tailrace_engine.models.conditions import Conditions
-from tailrace_engine.models.decoder_weights import Projection
-from tailrace_kernels.interface import RaggedBatch
+from tailrace_engine.kv_cache.specs import KVGroup
+from tailrace_engine.layers.context import ForwardContext
+from tailrace_engine.layers.loader import LinearShape
 
-if TYPE_CHECKING:
-    from tailrace_engine.models.smolvlm import TileEncoder
-    from tailrace_engine.models.whisper import SoundEncoder
+
+class VisionEncoder(Protocol):
+    def encode(self, tile: Tensor) -> Tensor:
+        """One tile of an image, to the embeddings `[tokens, hidden]` of its placeholder."""
+
+    def profile_run(self) -> None:
+        """Encode a blank tile, which takes as much memory as any."""
+
+
+class AudioEncoder(Protocol):
+    positions: int  # of its output for one window of audio
+
+    def encode(self, samples: Tensor, cross_kv: Tensor, slots: Tensor) -> None:
+        """Encode one window, and write each decoder layer's keys and values to the cross-attention cache."""
 
 
 class Model(Protocol):
     hidden_size: int
     vocabulary_size: int
     context_limit: int  # the model's own, or `max_positions` if that is less
-    kv_bytes_per_token: int
-    generates: bool  # if not, it has no language-model head, and its `logits` mean nothing
+    kv_groups: Sequence[KVGroup]
+    generates: bool  # If not, the model has no LM head, and its `logits` mean nothing.
 
-    # A model declares what else it can do by overriding these. `execution/features.py` acts on them.
-    capturable: bool = False  # a CUDA graph can hold its forward pass
-    takes_embeddings: bool = False  # it calls `Conditions.with_embeddings`
-    projections: Sequence[Projection] = ()  # that take adapters: it calls `Conditions.adapt` after each
-    tile_encoder: "TileEncoder | None" = None  # makes embeddings of images
-    sound_encoder: "SoundEncoder | None" = None  # fills what `Conditions.cross_attention` points to
-    kv_part: str = ""  # names its layers and heads, if it is one rank's share of a model
+    implementation: str = "tailrace"  # Only Tailrace's own layers keep a back end's batch invariance.
 
-    def allocate_kv(self, blocks: int) -> Tensor:
-        """An uninitialized cache, `[layers, blocks, ...]`."""
+    # A model declares what else it can do by overriding these. `runner/extensions.py` acts on them.
+    capturable: bool = False  # A CUDA graph can hold its forward pass.
+    takes_embeddings: bool = False  # It reads `ForwardContext.embeddings`.
+    lora_layers: Sequence[LinearShape] = ()  # Those of other pipeline stages are empty.
+    vision_encoder: VisionEncoder | None = None
+    audio_encoder: AudioEncoder | None = None
+    kv_shard: str = ""  # On one rank of a split model, this names the layers and heads in its KV cache.
 
-    def forward(
-        self,
-        token_ids: Tensor,
-        batch: RaggedBatch,
-        kv: Tensor,
-        wanted: Tensor,
-        conditions: Conditions | None = None,
-    ) -> Tensor:
+    def forward(self, token_ids: Tensor, context: ForwardContext, wanted: Tensor) -> Tensor:
         """Write every token's keys and values, and give the final states of the int64 `wanted` indices."""
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -3,55 +3,58 @@
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace_engine.checkpoint import Checkpoint
-from tailrace_engine.images.settings import ImageSettings, read_image_settings
-from tailrace_engine.models.decoder import Decoder, DecoderSource
-from tailrace_engine.models.decoder_config import read_decoder_config, read_settings
-from tailrace_engine.models.encoder import Encoder, EncoderConfig, EncoderNames
-from tailrace_engine.models.weight_files import WeightFiles
-from tailrace_kernels.interface import Kernels
+from tailrace_engine.checkpoint.files import Checkpoint
+from tailrace_engine.checkpoint.model_config import Settings
+from tailrace_engine.checkpoint.vision_config import ImageSettings, read_image_settings
+from tailrace_engine.layers.context import ForwardContext
+from tailrace_engine.layers.encoder import Encoder, EncoderConfig, EncoderNames
+from tailrace_engine.layers.linear import ColumnParallelLinear
+from tailrace_engine.layers.loader import Loader
 
-_VISION = "model.vision_model"
+TEXT_MODEL = "model.text_model"
 _NAMES = EncoderNames(
-    layers=f"{_VISION}.encoder.layers",
-    query="self_attn.q_proj",
-    key="self_attn.k_proj",
-    value="self_attn.v_proj",
-    attention_out="self_attn.out_proj",
+    layers="encoder.layers",
     attention_norm="layer_norm1",
-    up="mlp.fc1",
-    down="mlp.fc2",
+    mlp=("mlp.fc1", "mlp.fc2"),
     mlp_norm="layer_norm2",
-    final_norm=f"{_VISION}.post_layernorm",
+    final_norm="post_layernorm",
 )
 
 
-class TileEncoder:
-    def __init__(self, settings: ImageSettings, width: int, files: WeightFiles, kernels: Kernels) -> None:
-        self._settings, self._kernels = settings, kernels
-        vision = settings.vision_config
+def read_images(folder: Path) -> ImageSettings | None:
+    return read_image_settings(Checkpoint(folder.name, "", str(folder)))
+
+
+def text_settings(images: ImageSettings, settings: Settings) -> Settings:
+    """The decoder's config. Only the outer config says whether its embeddings are tied."""
+    tied = {"tie_word_embeddings": settings.get("tie_word_embeddings", False)}
+    return {"model_type": "llama"} | images.text_config | tied
+
+
+class SiglipEncoder:
+    """The vision tower, and the connector that merges patches into embeddings of the decoder's `width`."""
+
+    def __init__(self, loader: Loader, settings: ImageSettings, width: int) -> None:
+        self._settings, self._kernels = settings, loader.kernels
+        vision, tower = settings.vision_config, loader.at("model.vision_model")
         hidden, patch, across = vision.hidden_size, vision.patch_size, vision.patches_across
-        self._levels = _normalized_levels(settings.processor).to(kernels.device)
-        filters = files.take(f"{_VISION}.embeddings.patch_embedding.weight", hidden, 3, patch, patch)
-        bias = files.vector(kernels, f"{_VISION}.embeddings.patch_embedding.bias", hidden)
-        self._patch_embedding = kernels.pack(filters.flatten(1)), bias
-        positions = files.take(f"{_VISION}.embeddings.position_embedding.weight", across**2, hidden)
-        self._positions = positions[_position_ids(across)].to(kernels.device, kernels.dtype)
-        config = EncoderConfig(
-            layers=vision.num_hidden_layers,
-            hidden_size=hidden,
-            heads=vision.num_attention_heads,
-            intermediate_size=vision.intermediate_size,
-            epsilon=vision.layer_norm_eps,
-            activation=vision.hidden_act,
+        self._levels = _normalized_levels(settings.processor).to(self._kernels.device)
+        filters = tower.take("embeddings.patch_embedding.weight", hidden, 3, patch, patch)
+        bias = tower.parameter("embeddings.patch_embedding.bias", hidden)
+        self._patch_embedding = self._kernels.pack(filters.flatten(1)), bias
+        positions = tower.take("embeddings.position_embedding.weight", across**2, hidden)
+        self._positions = positions[_position_ids(across)].to(self._kernels.device, self._kernels.dtype)
+        self._encoder = Encoder(tower, msgspec.convert(vision, EncoderConfig, from_attributes=True), _NAMES)
+        merged = hidden * settings.scale_factor**2
+        self._connector = ColumnParallelLinear(
+            loader, "model.connector.modality_projection.proj", merged, width
         )
-        self._encoder = Encoder(config, _NAMES, files, kernels)
-        connector = {"model.connector.modality_projection.proj": width}
-        self._connector = files.pack(kernels, hidden * settings.scale_factor**2, connector)
+        loader.finish()
 
     def encode(self, tile: Tensor) -> Tensor:
         """`[3, size, size]`, in bytes or as the processor's floats, to `[tile_tokens, width]`."""
@@ -65,23 +68,11 @@ class TileEncoder:
             kernels.linear(patches, *self._patch_embedding) + self._positions, [across**2]
         )
         x = x.view(across // merged, merged, across // merged, -1).transpose(1, 2)
-        return kernels.linear(x.reshape(self._settings.tile_tokens, -1), self._connector)
+        return self._connector.forward(x.reshape(self._settings.tile_tokens, -1), ForwardContext(()))
 
-    def rehearse(self) -> None:
+    def profile_run(self) -> None:
         size = self._settings.vision_config.image_size
         self.encode(torch.zeros(3, size, size, dtype=torch.uint8, device=self._kernels.device))
-
-
-def find_smolvlm(folder: Path) -> DecoderSource:
-    settings = read_image_settings(Checkpoint(folder.name, "", str(folder)))
-    assert settings is not None
-    tied = {"tie_word_embeddings": read_settings(folder).get("tie_word_embeddings", False)}
-    config = read_decoder_config({"model_type": "llama"} | settings.text_config | tied)
-
-    def add_encoder(decoder: Decoder, files: WeightFiles, kernels: Kernels) -> None:
-        decoder.tile_encoder = TileEncoder(settings, config.hidden_size, files, kernels)
-
-    return DecoderSource(config, "model.text_model.", True, add_encoder)
 
 
 def _normalized_levels(processor: dict[str, Any]) -> Tensor:

@@ -8,46 +8,47 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 
-from tailrace.errors import TailraceError
-from tailrace_engine.adapters.cache import AdapterCache
-from tailrace_engine.checkpoint import Checkpoint
+from tailrace.wire.errors import TailraceError
+from tailrace_engine.checkpoint.files import Checkpoint
 from tailrace_engine.config import EngineConfig
-from tailrace_engine.core_messages import CoreInfo
-from tailrace_engine.kv_sharing.messages import merge_reports
-from tailrace_engine.parallel import plans
+from tailrace_engine.kv_transfer.messages import TransferReport, merge_reports
+from tailrace_engine.lora.cache import AdapterCache
+from tailrace_engine.lora.messages import Adapter, AdapterTargets
+from tailrace_engine.messages import CoreInfo, Placeholder
 from tailrace_engine.parallel.channel import Channel, Finish, Hello, Launch, Loaded, Transferred
 from tailrace_engine.parallel.network import POLL_SECONDS, Network, RankLostError
-from tailrace_engine.parallel.place import Place, torchrun_place
 from tailrace_engine.parallel.processes import LocalRanks
-from tailrace_engine.parallel.rank import Rank, first_gpu, shared_settings
-from tailrace_engine.parallel.split import split_model
-from tailrace_engine.scheduling.step_plan import StepPlan, StepResult
+from tailrace_engine.parallel.rank import GREEDY, Rank, first_gpu, shared_settings
+from tailrace_engine.parallel.rendezvous import Rendezvous, torchrun_rendezvous
+from tailrace_engine.parallel.sharding import split_model
+from tailrace_engine.step_plan import NewRow, StepPlan, StepResult
 
-_PULSE_SECONDS = 0.5
-_VERDICT_SECONDS = 10.0
+_HEARTBEAT_SECONDS = 0.5
+_DIAGNOSIS_SECONDS = 10.0
 
 
 class Followers:
-    """The other ranks. Unless torchrun started them, this does. `lost` gives why the group broke up."""
+    """Starts the other ranks, unless torchrun has, and watches them. `lost` says why the group broke up."""
 
-    def __init__(self, place: Place) -> None:
-        self.ranks, self.local = range(1, place.ranks), LocalRanks()
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self.ranks, self.local = range(1, rendezvous.world_size), LocalRanks()
         self.lost: Future[str] = Future()
-        self.network = Network(place, lambda: self.lost.done() or bool(self.local.deaths()))
+        self.network = Network(rendezvous, lambda: self.lost.done() or bool(self.local.deaths()))
         self._closed = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="rank-watcher", daemon=True)
 
     def start_here(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
-        place = replace(self.network.place, store_port=self.network.store_port, serves_store=False)
+        rendezvous = replace(self.network.rendezvous, store_port=self.network.store_port, serves_store=False)
         for rank in self.ranks:
-            self.local.start(checkpoint, config, replace(place, rank=rank, local_rank=rank))
+            self.local.start(checkpoint, config, replace(rendezvous, rank=rank, local_rank=rank))
 
     def connect(self) -> Channel:
         try:
-            self.network.call_roll()
+            self.network.wait_for_ranks()
             self._channel = self.network.unless_lost(lambda: Channel(self.network))
         except RankLostError as error:
             raise TailraceError(self._explain(str(error))) from error
@@ -55,14 +56,14 @@ class Followers:
         return self._channel
 
     @contextmanager
-    def needed(self) -> Iterator[None]:
+    def guard(self) -> Iterator[None]:
         """Raises `TailraceError` if a rank is lost by the end of the block, whose results are then void."""
         if self.lost.done():
             raise TailraceError(self.lost.result())
         try:
             yield
         except RankLostError:
-            if not wait([self.lost], _VERDICT_SECONDS).done:
+            if not wait([self.lost], _DIAGNOSIS_SECONDS).done:
                 raise
         if self.lost.done():
             raise TailraceError(self.lost.result())
@@ -71,16 +72,16 @@ class Followers:
         self._closed.set()
         self.local.kill()
         if self._watcher.is_alive() and self._watcher is not threading.current_thread():
-            self._watcher.join(_VERDICT_SECONDS)
+            self._watcher.join(_DIAGNOSIS_SECONDS)
 
     def _watch(self) -> None:
-        while not self._closed.wait(_PULSE_SECONDS):
+        while not self._closed.wait(_HEARTBEAT_SECONDS):
             for rank in self.ranks:
                 try:
-                    self._channel.send_pulse(rank)
-                    self._channel.receive_pulse(rank)
+                    self._channel.send_heartbeat(rank)
+                    self._channel.receive_heartbeat(rank)
                 except RankLostError:
-                    if not self._closed.wait(POLL_SECONDS):  # a process closes its sockets before it is dead
+                    if not self._closed.wait(POLL_SECONDS):  # A process closes its sockets before it dies.
                         self.lost.set_result(self._explain(f"rank {rank} has gone, or stopped answering"))
                         self.local.kill()
                         self.network.abort()
@@ -99,42 +100,47 @@ class GroupRunner:
     """The ranks that it started end when it is closed or collected, or when this process ends."""
 
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
-        share = split_model(Path(checkpoint.folder), config)[0]
-        given = torchrun_place(config)
-        place = given or Place(ranks=config.ranks, local_ranks=config.ranks, serves_store=True)
-        _check_place(place, config)
-        self.followers = followers = Followers(place)
+        shard = split_model(Path(checkpoint.folder), config)[0]
+        given = torchrun_rendezvous(config)
+        rendezvous = given or Rendezvous(
+            world_size=config.ranks, local_world_size=config.ranks, serves_store=True
+        )
+        _check_rendezvous(rendezvous, config)
+        self.followers = followers = Followers(rendezvous)
         self.close = weakref.finalize(self, followers.close)
         self._adapters = AdapterCache(config.max_loras)
-        self._heads = range(1, share.parts if share.stages > 1 else 1)  # the other ranks that wait to run one
+        self._head_ranks = range(
+            1, shard.tp_size if shard.stages > 1 else 1
+        )  # the other ranks that run the LM head
         try:
             if not given:
                 followers.start_here(checkpoint, config)
             self._channel = followers.connect()
-            with followers.needed():
+            with followers.guard():
                 self._compare(Hello(shared_settings(checkpoint, config)))
-                self._rank = Rank(checkpoint, config, share, followers.network)
-                self.info = self._agree_on_sizes(share.stages)
+                self._rank = Rank(checkpoint, config, shard, followers.network)
+                self.info = self._agree_on_sizes(shard.stages)
         except BaseException:
             self.close()
             raise
-        self.kv = self._rank.runner.kv
+        self.kv, self.caches = self._rank.runner.kv, self._rank.runner.caches
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
         started, channel = time.perf_counter(), self._channel
-        with self.followers.needed():
-            sending = channel.send(Launch(plans.for_followers(plan, self._adapters)), self.followers.ranks)
+        with self.followers.guard():
+            rows = [self._row_for_followers(new) for new in plan.new_rows]
+            sending = channel.send(Launch(replace(plan, new_rows=rows, token_masks={})), self.followers.ranks)
             finish = self._rank.launch(plan)
 
         def wait() -> StepResult:
-            with self.followers.needed():
-                if self._heads:
-                    sending.extend(channel.send(Finish(), self._heads))
+            with self.followers.guard():
+                if self._head_ranks:
+                    sending.extend(channel.send(Finish(), self._head_ranks))
                 result = finish()
-                channel.settle(sending)
-                if result.transfers:
+                channel.wait_sent(sending)
+                if own := result.attached(TransferReport):
                     reports = [channel.expect(Transferred, rank).report for rank in self.followers.ranks]
-                    result.transfers = merge_reports([result.transfers, *reports])
+                    result.attach(merge_reports([own, *reports]))
             if self.info.stages > 1:
                 sampling_seconds = result.execute_seconds - result.forward_seconds
                 result.execute_seconds = time.perf_counter() - started
@@ -142,6 +148,22 @@ class GroupRunner:
             return result
 
         return wait
+
+    def _row_for_followers(self, new: NewRow) -> NewRow:
+        """A request's options, code and media stay on rank 0, and an adapter's weights are sent only once.
+
+        Every rank puts the same adapters, in the same order, in a cache of the same size.
+        """
+        zeros = [
+            Placeholder(p.start, p.length, b"", np.zeros((p.length, 1), np.float32)) for p in new.placeholders
+        ]
+        row = replace(new, params=GREEDY, seed=0, placeholders=tuple(zeros), attachments={})
+        if adapter := new.attached(Adapter):
+            row.attach(
+                Adapter(adapter.digest, None, None) if self._adapters.keeps(adapter.digest) else adapter
+            )
+            self._adapters.use(adapter)
+        return row
 
     def _compare(self, own: Hello) -> None:
         for rank in self.followers.ranks:
@@ -157,22 +179,28 @@ class GroupRunner:
         """A block's number means the same on every rank, so the smallest cache decides."""
         infos = [self._rank.runner.info]
         infos += [self._channel.expect(Loaded, rank).info for rank in self.followers.ranks]
-        return replace(
+        agreed = replace(
             infos[0],
             stages=stages,
             context_limit=min(info.context_limit for info in infos),
             kv_blocks=min(info.kv_blocks for info in infos),
+            max_seqs=min(info.max_seqs for info in infos),
+            blocks_per_state=max(info.blocks_per_state for info in infos),
             swap_blocks=min(info.swap_blocks for info in infos),
             transfer_blocks=min(info.transfer_blocks for info in infos),
-            adapter_targets=tuple(target for info in infos for target in info.adapter_targets),
         )
+        by_rank = [own.targets for info in infos if (own := info.attached(AdapterTargets))]
+        agreed.attach(AdapterTargets(sum(by_rank, ())))
+        return agreed
 
 
-def _check_place(place: Place, config: EngineConfig) -> None:
-    if place.rank:
-        raise TailraceError(f"this is torchrun's rank {place.rank}, which must run `tailrace worker`")
-    if (first := first_gpu(config)) is not None and first + place.local_ranks > torch.cuda.device_count():
+def _check_rendezvous(rendezvous: Rendezvous, config: EngineConfig) -> None:
+    if rendezvous.rank:
+        raise TailraceError(f"this is torchrun's rank {rendezvous.rank}, which must run `tailrace worker`")
+    if (
+        first := first_gpu(config)
+    ) is not None and first + rendezvous.local_world_size > torch.cuda.device_count():
         raise TailraceError(
-            f"the {place.local_ranks} ranks on this host need a GPU each, from cuda:{first}, but torch sees "
-            f"{torch.cuda.device_count()}"
+            f"the {rendezvous.local_world_size} ranks on this host need a GPU each, from cuda:{first}, "
+            f"but torch sees {torch.cuda.device_count()}"
         )

@@ -1,8 +1,4 @@
-"""What every rank does with a step's plan.
-
-The stages form a ring. The last sends its output back to the first, which has the head, so tied embeddings
-are held once and tokens are drawn beside the scheduler.
-"""
+"""What every rank does: load its shard of the model, and run its part of each step's plan."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,20 +6,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 import tailrace
-from tailrace_engine.checkpoint import Checkpoint
+from tailrace_engine.checkpoint.files import Checkpoint
 from tailrace_engine.config import EngineConfig
-from tailrace_engine.execution.device_choice import choose_gpu
-from tailrace_engine.execution.runner import ModelRunner
-from tailrace_engine.execution.startup import start_runner
-from tailrace_engine.parallel import plans
-from tailrace_engine.parallel.network import Activations, Link, Network, Peers
-from tailrace_engine.parallel.place import Place
-from tailrace_engine.parallel.split import Share
-from tailrace_engine.parallel.stage import Head, Part, Stage, load_share
-from tailrace_engine.scheduling.step_plan import StepPlan, StepResult
+from tailrace_engine.kv_cache.manager import BlockChanges
+from tailrace_engine.layers.loader import ModelShard
+from tailrace_engine.messages import SamplingParams
+from tailrace_engine.models.model import Model
+from tailrace_engine.parallel.network import Network, StageLink, TensorParallelGroup
+from tailrace_engine.parallel.pipeline import PipelineHead, PipelineStage
+from tailrace_engine.parallel.rendezvous import Rendezvous
+from tailrace_engine.parallel.sharding import load_shard
+from tailrace_engine.runner.device_choice import choose_gpu
+from tailrace_engine.runner.model_runner import ModelRunner
+from tailrace_engine.runner.startup import start_runner
+from tailrace_engine.step_plan import StepPlan, StepResult
 from tailrace_kernels.interface import Kernels
+
+GREEDY = SamplingParams(max_tokens=1)
+"""For rows on a runner that samples nothing which is kept."""
 
 _MUST_AGREE = (
     *("pipeline_parallel", "tensor_parallel", "dtype", "kv_cache_dtype", "quantization", "kernels"),
@@ -45,72 +48,86 @@ def first_gpu(config: EngineConfig) -> int | None:
     return choose_gpu(config.device)
 
 
-def _own_config(config: EngineConfig, place: Place) -> EngineConfig:
+def _own_config(config: EngineConfig, rendezvous: Rendezvous) -> EngineConfig:
     """A host's ranks take a GPU each, or share its cores."""
     if (first := first_gpu(config)) is not None:
-        return dataclasses.replace(config, device=f"cuda:{first + place.local_rank}")
+        return dataclasses.replace(config, device=f"cuda:{first + rendezvous.local_rank}")
     from tailrace_kernels.cpu.machine import usable_cores
 
-    return dataclasses.replace(config, threads=config.threads or max(1, usable_cores() // place.local_ranks))
+    return dataclasses.replace(
+        config, threads=config.threads or max(1, usable_cores() // rendezvous.local_world_size)
+    )
 
 
 class Rank:
-    def __init__(self, checkpoint: Checkpoint, config: EngineConfig, share: Share, network: Network) -> None:
-        def load(folder: Path, kernels: Kernels, max_positions: int | None) -> Part:
+    def __init__(
+        self, checkpoint: Checkpoint, config: EngineConfig, shard: ModelShard, network: Network
+    ) -> None:
+        def load(folder: Path, kernels: Kernels, max_positions: int | None) -> Model:
             self._kernels = kernels
-            peers = network.unless_lost(lambda: self._connect(network, share, config.deterministic))
-            return load_share(folder, kernels, max_positions, share, peers)
+            tp_group = network.unless_lost(lambda: self._connect(network, shard, config.deterministic))
+            return load_shard(folder, kernels, max_positions, shard, tp_group)
 
-        place = network.place
-        self.runner = start_runner(checkpoint, _own_config(config, place), load, place.local_ranks)
+        rendezvous = network.rendezvous
+        self.runner = start_runner(
+            checkpoint, _own_config(config, rendezvous), load, rendezvous.local_world_size
+        )
         self._head: ModelRunner | None = None
-        if isinstance(stage := self.runner.model, Stage) and stage.has_ends:
-            self._head = ModelRunner(Head(stage, self._kernels.device), self._kernels, self.runner.info)
+        if isinstance(stage := self.runner.model, PipelineStage) and stage.is_first:
+            self._head = ModelRunner(PipelineHead(stage.decoder), self._kernels, self.runner.info)
 
-    def _connect(self, network: Network, share: Share, deterministic: bool) -> Peers | None:
+    def _connect(
+        self, network: Network, shard: ModelShard, deterministic: bool
+    ) -> TensorParallelGroup | None:
         """NCCL connects and takes its memory at the first use, so each group is used here, before sizing."""
         kind, probe = self._kernels.device.type, torch.zeros(1, device=self._kernels.device)
-        senders = [(share.stage - 1) % share.stages, share.stage] if share.stages > 1 else []
+        senders = [(shard.stage - 1) % shard.stages, shard.stage] if shard.stages > 1 else []
         with torch.cuda.device(probe.get_device()):
-            for sender in sorted(senders):  # in one order on every rank, or all would wait
-                group = network.group(f"link/{sender}/{share.part}", int(sender != share.stage), 2, kind)
-                if sender == share.stage:
-                    self._outward = Link(group, share.stages)
-                    self._outward.send(Activations(probe, probe))
+            for sender in sorted(senders):  # Every rank takes the same order, or they would deadlock.
+                group = network.group(f"link/{sender}/{shard.tp_rank}", int(sender != shard.stage), 2, kind)
+                if sender == shard.stage:
+                    self._outward = StageLink(group, shard.stages)
+                    self._outward.send(probe)
                 else:
-                    self._inward = Link(group, share.stages)
+                    self._inward = StageLink(group, shard.stages)
                     self._inward.receive(probe)()
-            if share.parts == 1:
+            if shard.tp_size == 1:
                 return None
-            group = network.group(f"stage/{share.stage}", share.part, share.parts, kind)
-            peers = Peers(group, batch_invariant=kind == "cpu" or deterministic)
-            peers.sum(probe)
-            return peers
+            group = network.group(f"stage/{shard.stage}", shard.tp_rank, shard.tp_size, kind)
+            tp_group = TensorParallelGroup(group, batch_invariant=kind == "cpu" or deterministic)
+            tp_group.all_reduce(probe)
+            return tp_group
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
         """The first stage's ranks must all call the result, at the same point among their launches."""
         stage, head = self.runner.model, self._head
-        if not isinstance(stage, Stage):
+        if not isinstance(stage, PipelineStage):
             return self.runner.launch(plan)
         tokens = sum(span.count for span in plan.spans)
-        carried = stage.carried(tokens)
-        if tokens and not stage.has_ends:
-            for buffer, received in zip(carried, self._inward.receive(carried.hidden)(), strict=True):
-                buffer.copy_(received)
-        wait_for_layers = self.runner.launch(plans.for_layers(plan))
+        activations = stage.activations(tokens)
+        if tokens and not stage.is_first:
+            activations.copy_(self._inward.receive(activations)())
+        wait_for_layers = self.runner.launch(_without_outputs(plan))
         if tokens:
-            self._outward.send(carried)
+            self._outward.send(activations)
         if head is None:
             return wait_for_layers
-        # Asked for now, so that the last stage never waits for this one.
-        receive = self._inward.receive(carried.hidden) if tokens else None
+        # The receive starts now, so that the last stage never waits for this one.
+        receive = self._inward.receive(activations) if tokens else None
 
         def finish() -> StepResult:
-            assert isinstance(head.model, Head)
+            assert isinstance(head.model, PipelineHead)
             if receive:
                 head.model.received = receive()
-            result, layers = head.launch(plans.for_head(plan))(), wait_for_layers()
-            result.transfers = layers.transfers
+            result = head.launch(replace(plan, blocks=BlockChanges()))()  # The head has no KV to move.
+            result.attachments = wait_for_layers().attachments
             return result
 
         return finish
+
+
+def _without_outputs(plan: StepPlan) -> StepPlan:
+    """A stage's layers only compute. The head samples, scores prompts and returns hidden states."""
+    rows = [replace(new, params=GREEDY, prompt_logprobs_from=None, state_range=None) for new in plan.new_rows]
+    spans = [replace(span, samples=False) for span in plan.spans]
+    return replace(plan, new_rows=rows, spans=spans, state_layers=())

@@ -1,4 +1,4 @@
-"""From one input's final hidden states to its embedding or its class scores, on the host."""
+"""Turns one input's final hidden states into its embedding or its class scores, on the host."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tailrace.errors import TailraceError
-from tailrace_engine.checkpoint import Checkpoint
-from tailrace_engine.core_messages import PoolingParams
-from tailrace_engine.pooling.settings import PoolingSettings, activation_name, read_pooling_settings
+from tailrace.wire.errors import TailraceError
+from tailrace_engine.checkpoint.files import Checkpoint
+from tailrace_engine.pooling.messages import PoolingParams
+from tailrace_engine.pooling.pooler_config import PoolerConfig, activation_name, read_pooler_config
 
 Function = Callable[[np.ndarray], np.ndarray]
 
@@ -53,10 +53,10 @@ class Pooler:
     """An input is pooled alone and whole, so its result depends on neither its batch nor its chunks."""
 
     def __init__(self, checkpoint: Checkpoint, hidden_size: int) -> None:
-        settings, folder = read_pooling_settings(checkpoint), Path(checkpoint.folder)
-        self._heads = {"none": [], "labels": _load_classifier(folder, settings, hidden_size), "dense": []}
+        config, folder = read_pooler_config(checkpoint), Path(checkpoint.folder)
+        self._heads = {"none": [], "labels": _load_classifier(folder, config, hidden_size), "dense": []}
         width = hidden_size
-        for dense in settings.dense:
+        for dense in config.dense:
             if dense.in_features != width:
                 raise TailraceError(f"{dense.folder} takes {dense.in_features} values, but would get {width}")
             activation, width = activation_name(dense.activation_function), dense.out_features
@@ -64,9 +64,9 @@ class Pooler:
             self._heads["dense"].append(_load(folder / dense.folder, "linear", shape, dense.bias, activation))
 
     def pool(self, states: np.ndarray, params: PoolingParams) -> np.ndarray:
-        """Float32 `[1, dimensions]`, or a row for each token."""
+        """Returns float32 `[1, dimensions]`, or a row for each token if the type is `all`."""
         x = np.atleast_2d(_REDUCTIONS[params.type](states))
-        for layer in self._heads[params.head]:  # not through BLAS, whose threads would contend with ours
+        for layer in self._heads[params.head]:  # `einsum` avoids BLAS, whose threads would contend with ours.
             x = _ACTIVATIONS[layer.activation](np.einsum("ri,oi->ro", x, layer.weight) + layer.bias)
         x = _ACTIVATIONS[params.activation](x[:, : params.dimensions])
         if params.normalize:
@@ -74,13 +74,13 @@ class Pooler:
         return x
 
 
-def _load_classifier(folder: Path, settings: PoolingSettings, hidden_size: int) -> list[_Layer]:
-    shape = len(settings.labels), hidden_size
-    if not settings.labels:
+def _load_classifier(folder: Path, config: PoolerConfig, hidden_size: int) -> list[_Layer]:
+    shape = len(config.labels), hidden_size
+    if not config.labels:
         return []
-    if not settings.is_encoder:
+    if not config.is_encoder:
         return [_load(folder, "score", shape, False, "identity")]
-    inner, activation, last = _ENCODER_HEADS.get(settings.model_type, _ROBERTA_HEAD)
+    inner, activation, last = _ENCODER_HEADS.get(config.model_type, _ROBERTA_HEAD)
     return [
         _load(folder, inner, (hidden_size, hidden_size), True, activation),
         _load(folder, last, shape, True, "identity"),
@@ -88,7 +88,8 @@ def _load_classifier(folder: Path, settings: PoolingSettings, hidden_size: int) 
 
 
 def _load(folder: Path, module: str, shape: tuple[int, int], has_bias: bool, activation: str) -> _Layer:
-    from tailrace_engine.models.weight_files import WeightFiles  # brings torch, which the core can do without
+    # This imports torch, which a core whose model has no head does without.
+    from tailrace_engine.checkpoint.weight_files import WeightFiles
 
     files = WeightFiles(folder)
     weight = files.take(f"{module}.weight", *shape).float().numpy()

@@ -1,1 +1,1 @@
-"""Guesses a sequence's next tokens, and has the model check them all in one step."""
+"""Speculative decoding: draft a sequence's next tokens, for the model to verify in one step."""

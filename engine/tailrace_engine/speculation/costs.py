@@ -1,20 +1,19 @@
-"""What a step costs on this device, and so which guesses are worth their place in it."""
+"""What a step costs on this device, and so which drafts are worth their place in it."""
 
 import time
 
 import numpy as np
 import numpy.typing as npt
 
-from tailrace_engine.core_messages import SamplingParams
-from tailrace_engine.scheduling.block_pool import SPARE_BLOCK
-from tailrace_engine.scheduling.step_plan import NewRow, Runner, Span, StepPlan
+from tailrace_engine.messages import SamplingParams
+from tailrace_engine.step_plan import NewRow, Runner, Span, StepPlan
 
-_LEAST_GAIN = 1.03  # less would be lost in the error of the estimates
-_ROUNDS = 4  # the first pays for recording, and the quickest counts
+_LEAST_GAIN = 1.03  # A smaller gain would be lost in the error of the estimates.
+_ROUNDS = 4  # The first round pays for graph capture, and the quickest counts.
 
 
 class StepCosts:
-    """Seconds by the number of tokens: between measured sizes on a line, and past them in proportion."""
+    """A step's seconds by its tokens: interpolated between measured sizes, and proportional past them."""
 
     def __init__(self, seconds_by_size: dict[int, float]) -> None:
         self._sizes = np.array(list(seconds_by_size))
@@ -24,23 +23,23 @@ class StepCosts:
 
     @classmethod
     def measure(cls, runners: list[Runner], largest: int) -> list["StepCosts"]:
-        """Times steps that write only the spare block. The runners must have no sequence yet.
+        """Times steps that write only the null block, to which a new runner's tables point.
 
-        They take turns, as they will in use, so that a busy moment of the host slows them alike.
+        The runners take turns, as they will in use, so that a busy moment of the host slows them alike.
         """
         sizes = sorted({min(2**power, largest) for power in range(largest.bit_length() + 1)})
         timings = [dict.fromkeys(sizes, float("inf")) for _ in runners]
-        row = NewRow(0, [0], [SPARE_BLOCK], 1, SamplingParams(max_tokens=1), 0, None)
+        row = NewRow(0, [0], {}, 1, SamplingParams(max_tokens=1))
         for size in sizes * _ROUNDS:
             for runner, seconds in zip(runners, timings, strict=True):
                 started = time.perf_counter()
-                runner.launch(StepPlan(new_rows=[row], spans=[Span(0, 0, 1, draws=True)] * size))()
+                runner.launch(StepPlan(new_rows=[row], spans=[Span(0, 0, 1, samples=True)] * size))()
                 seconds[size] = min(seconds[size], time.perf_counter() - started)
         return list(map(cls, timings))
 
     @property
     def token_seconds(self) -> float:
-        """Of one more token in a large step."""
+        """The cost of one more token in a large step."""
         return float(self._seconds[-1] / self._sizes[-1])
 
     def seconds(self, tokens: npt.ArrayLike) -> npt.NDArray[np.float64]:

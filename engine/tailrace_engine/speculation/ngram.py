@@ -1,11 +1,11 @@
-"""Guesses that a sequence goes on as it did the last time that it ended in the same tokens."""
+"""Prompt lookup: drafts that a sequence goes on as it did the last time that it ended in the same tokens."""
 
 import sys
 from itertools import cycle, islice
 
-from tailrace_engine.scheduling.sequence import Sequence
-from tailrace_engine.scheduling.step_plan import NewRow
+from tailrace_engine.core.sequence import Sequence
 from tailrace_engine.speculation.proposer import Draft, Proposer
+from tailrace_engine.step_plan import NewRow
 
 LONGEST_MATCH = 16
 
@@ -26,7 +26,7 @@ class NgramProposer(Proposer):
             text += "".join([chr(token_id % sys.maxunicode) for token_id in token_ids[len(text) :]])
             self._texts[sequence.row] = text
             end, length = _longest_match(text)
-            if length:  # a copy that reaches the end goes on through what it has copied
+            if length:  # A copy that reaches the end of the sequence repeats what it has copied.
                 drafts[sequence] = Draft(list(islice(cycle(token_ids[end : end + count]), count)), length)
         return drafts
 

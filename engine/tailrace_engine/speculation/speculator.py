@@ -1,158 +1,195 @@
-"""Fills what is left of a step with guesses, and keeps each one that the model then draws itself."""
+"""Asks the proposer for drafts after each step, and gives the scheduler those that are worth verifying."""
 
+import time
+from bisect import bisect_right
 from collections import Counter
-from itertools import accumulate, groupby, repeat
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import accumulate
 
 import numpy as np
 
 from tailrace_engine.config import EngineConfig
-from tailrace_engine.core_messages import Load, RequestUpdate
-from tailrace_engine.core_requests import CoreRequests
-from tailrace_engine.scheduling.plugin import Plugin
-from tailrace_engine.scheduling.scheduler import Scheduler
-from tailrace_engine.scheduling.sequence import Sequence, Status
-from tailrace_engine.scheduling.step_plan import Runner, Span, StepPlan, StepResult
-from tailrace_engine.speculation.masks import MasksAhead
-from tailrace_engine.speculation.odds import Odds
+from tailrace_engine.core.engine_core import EngineCore
+from tailrace_engine.core.grammars import Grammars
+from tailrace_engine.core.plugin import Plugin
+from tailrace_engine.core.sequence import Sequence, Status
+from tailrace_engine.sampling.thinking import AnyMatcher
 from tailrace_engine.speculation.proposer import USUAL_EVIDENCE, Draft, Proposer
-from tailrace_engine.speculation.slots import Slots
+from tailrace_engine.step_plan import StepPlan, StepResult
 
 _LEAST_MASK_SECONDS = 0.002
+_LEVELS = (1, 2, 3, 4, 6, 8, 12, 16)  # Evidence between two of these counts as the lower.
+_PRIOR_WEIGHT = 4  # in draft tokens
+_MEMORY = 0.98
 
 
 class Speculator(Plugin):
-    def __init__(
-        self,
-        proposer: Proposer,
-        runner: Runner,
-        scheduler: Scheduler,
-        requests: CoreRequests,
-        config: EngineConfig,
-    ) -> None:
-        info = runner.info
-        self.drafted = self.accepted = 0
-        self.proposer, self._requests = proposer, requests
-        self._slots, self._masks = Slots(scheduler, info.block_size), MasksAhead(requests.grammars)
-        self._most_tokens = info.max_step_tokens
-        # Memory and replays are prepared for a full batch, so guesses take only the places of absent rows.
-        self._most_spans = min(info.max_step_tokens, max(info.max_seqs, 1 + config.speculative_tokens))
-        self.costs = proposer.measure(runner, self._most_spans)
-        self._most_guesses, self._backs_off = config.speculative_tokens, config.speculation_backoff
-        self._overall = Odds()
-        self._odds: dict[int, Odds] = {}  # by row, as is the next
-        self._unscored: dict[int, tuple[int, Draft]] = {}  # the last draft, and the position of its start
+    """In its methods, a step has `busy` real tokens and `spare` slots for draft tokens."""
 
-    def extend(self, plan: StepPlan, sequences: list[Sequence]) -> None:
-        """Append spans to a step that the scheduler has filled, so that guesses displace nothing."""
-        plan.keeps_hidden = self.proposer.reads_states
+    def __init__(self, proposer: Proposer, core: EngineCore, config: EngineConfig) -> None:
+        self.proposer, self._scheduler, self._masks = proposer, core.scheduler, DraftMasks(core.grammars)
+        self.costs = proposer.measure(core.runner, core.scheduler.max_samples)
+        self._max_step_tokens = core.info.max_step_tokens
+        self._max_drafts, self._backs_off = config.speculative_tokens, config.speculation_backoff
+        self._overall = AcceptanceRates()
+        self._rates: dict[int, AcceptanceRates] = {}  # by row
+        self._unscored: dict[int, tuple[int, Draft]] = {}  # by row, the last draft and its first position
+        self._proposed: list[Sequence] = []
+
+    def before_schedule(self) -> None:
+        """Proposing waits until now, so that the last step's tokens have gone out and its masks are ready."""
+        scheduler = self._scheduler
+        busy = scheduler.num_ready_tokens()
+        ready = [sequence for sequence in scheduler.running if sequence.num_ready_tokens]
+        spare = min(self._max_step_tokens - busy, scheduler.max_samples - len(ready))
+        if spare <= 0 or not ready or (self._backs_off and not self.costs.best(busy, [spare], [spare])):
+            return  # Not even drafts that were all accepted would help.
+        drafts = self._choose(self._propose(list(filter(_may_draft, ready)), busy, spare), busy, spare)
+        constrained = {s: tokens for s, tokens in drafts.items() if s.request.params.grammar is not None}
+        patience = max(_LEAST_MASK_SECONDS, float(self.costs.seconds(busy)) / 2)
+        for sequence, masks in self._masks.after_each(constrained, patience).items():
+            sequence.draft_masks, drafts[sequence] = masks, drafts[sequence][: len(masks)]
+        for sequence, token_ids in drafts.items():
+            sequence.draft_token_ids = token_ids
+        self._proposed = list(drafts)
+
+    def after_schedule(self, plan: StepPlan) -> None:
+        plan.state_layers = self.proposer.state_layers
+        for sequence in self._proposed:
+            sequence.draft_token_ids, sequence.draft_masks = [], []
+        self._proposed = []
         for new in plan.new_rows:
             self.proposer.set_row(new)
-            self._odds[new.row] = Odds(self._overall)
+            self._rates[new.row] = AcceptanceRates(self._overall)
             self._unscored.pop(new.row, None)
-        busy = sum([span.count for span in plan.spans])
-        room = min(self._most_tokens - busy, self._most_spans - len(plan.spans))
-        if room <= 0 or not busy or (self._backs_off and not self.costs.best(busy, [room], [room])):
-            return  # not even guesses that were all right would help
-        decoding = [s for span, s in zip(plan.spans, sequences, strict=True) if _may_guess(s, span)]
-        self._add_guesses(plan, self._choose(self._draft(decoding, busy, room), busy, room), busy)
 
-    def receive(self, plan: StepPlan, sequences: list[Sequence], result: StepResult) -> list[RequestUpdate]:
-        """Each sequence has had its first token. Give it the one after each right guess too."""
-        by_row, place = {}, 0
-        for span, sequence in zip(plan.spans, sequences, strict=False):
-            by_row[span.row] = sequence
-            self._show(sequence, span, result, place)
-            place += span.count
-        updates = []
-        for row, keys in groupby(range(-plan.lookahead, 0), lambda key: plan.spans[key].row):
-            updates += self._verify(by_row[row], {key: plan.spans[key] for key in keys}, result)
-        return updates
+    def after_step(self, plan: StepPlan, sequences: list[Sequence], result: StepResult) -> None:
+        if not result.layer_states:
+            return
+        first = 0
+        for span, sequence in zip(plan.spans, sequences, strict=True):
+            if sequence.status is Status.RUNNING:
+                count = min(span.count, sequence.num_computed_tokens - span.start)  # without rejected drafts
+                states = {layer: rows[first : first + count] for layer, rows in result.layer_states.items()}
+                self.proposer.observe(sequence, span.start, states)
+            first += span.count
 
-    def report(self, load: Load) -> None:
-        load.drafted_tokens, load.accepted_tokens = self.drafted, self.accepted
-
-    def _add_guesses(self, plan: StepPlan, guesses: dict[Sequence, list[int]], busy: int) -> None:
-        """Under a grammar, only as many as it allows and has masks for in time."""
-        constrained = {s: its for s, its in guesses.items() if s.request.params.grammar is not None}
-        patience = max(_LEAST_MASK_SECONDS, float(self.costs.seconds(busy)) / 2)
-        masks = self._masks.after_each(constrained, patience)
-        added: list[bytes | None] = []
-        for sequence, token_ids in guesses.items():
-            for token_id, mask in zip(token_ids, masks.get(sequence, repeat(None)), strict=False):
-                if not self._slots.add(plan, sequence, token_id):
-                    break
-                added.append(mask)
-        plan.token_masks |= {key: mask for key, mask in enumerate(added, -len(added)) if mask is not None}
-        self.drafted += len(added)
-
-    def _verify(self, sequence: Sequence, spans: dict[int, Span], result: StepResult) -> list[RequestUpdate]:
-        """`spans` are those of its guesses, by their keys in `result`, which count from the step's end."""
-        updates = []
-        for (key, span), guess in zip(spans.items(), sequence.lookahead, strict=True):
-            # A failed draw is left to the next step, since a stop string may end the sample before it.
-            if sequence.finished or sequence.token_ids[-1] != guess or result.token_ids[key] < 0:
-                break
-            updates.append(self._requests.receive_span(sequence, Span(key, span.start, 1, True), result))
-            self._show(sequence, span, result, key)
-        self.accepted += len(updates)
-        self._slots.settle(sequence, len(updates))
-        if sequence.request.params.grammar is not None and not sequence.finished:
-            self._requests.grammars.advance(sequence, [sequence], 1 + len(updates))
-        return updates
-
-    def _draft(self, sequences: list[Sequence], busy: int, room: int) -> dict[Sequence, Draft]:
+    def _propose(self, sequences: list[Sequence], busy: int, spare: int) -> dict[Sequence, Draft]:
+        """A draft follows the tokens that the host has read, so it starts with any that are in flight."""
         for sequence in sequences:
             if sequence.row in self._unscored:
                 start, draft = self._unscored.pop(sequence.row)
                 actual = sequence.token_ids[start : start + len(draft.token_ids)]
-                self._odds[sequence.row].score(draft, actual)
-        if not sequences or not (depth := self._depth(sequences, busy, room)):
+                self._rates[sequence.row].score(draft, actual)
+        if not sequences or not (depth := self._depth(sequences, busy, spare)):
             return {}
-        wanted = {s: _unseen(s) + min(depth, s.max_length - s.known) for s in sequences}
+        wanted = {s: s.num_unread_tokens + min(depth, s.max_length - s.num_tokens - 1) for s in sequences}
         drafts = self.proposer.propose(wanted)
         self._unscored |= {s.row: (len(s.token_ids), draft) for s, draft in drafts.items()}
         return drafts
 
-    def _depth(self, sequences: list[Sequence], busy: int, room: int) -> int:
-        """How many guesses to ask for, which must be settled before the proposer's time is spent."""
+    def _depth(self, sequences: list[Sequence], busy: int, spare: int) -> int:
+        """How many tokens to ask for. That must be decided before the proposer's time is spent."""
         if not self._backs_off or not self.proposer.seconds(sequences, 1):
-            return min(self._most_guesses, room)
-        depths = np.arange(1, 1 + min(self._most_guesses, room // len(sequences)))
-        chances = [self._odds[s.row].chances(USUAL_EVIDENCE, len(depths)) for s in sequences]
+            return min(self._max_drafts, spare)
+        depths = np.arange(1, 1 + min(self._max_drafts, spare // len(sequences)))
+        chances = [self._rates[s.row].chances(USUAL_EVIDENCE, len(depths)) for s in sequences]
         drafting = [self.proposer.seconds(sequences, depth) for depth in depths.tolist()]
         depth = self.costs.best(busy, depths * len(sequences), np.sum(chances, axis=0).cumsum(), drafting)
         if not depth:
             self._overall.fade()
         return depth
 
-    def _choose(self, drafts: dict[Sequence, Draft], busy: int, room: int) -> dict[Sequence, list[int]]:
-        """The likeliest guesses of all sequences, as many as make the step give the most tokens a second."""
-        offers = [
-            (chance, sequence)
-            for sequence, (token_ids, evidence) in drafts.items()
-            for chance in self._odds[sequence.row].chances(evidence, len(token_ids))[_unseen(sequence) :]
+    def _choose(self, drafts: dict[Sequence, Draft], busy: int, spare: int) -> dict[Sequence, list[int]]:
+        """The likeliest drafts of all sequences, as many as make the step give the most tokens a second."""
+        candidates = [
+            (chance, s)
+            for s, (token_ids, evidence) in drafts.items()
+            for chance in self._rates[s.row].chances(evidence, len(token_ids))[s.num_unread_tokens :]
         ]
-        offers = sorted(offers, key=lambda offer: -offer[0])[:room]
+        candidates = sorted(candidates, key=lambda candidate: -candidate[0])[:spare]
         if self._backs_off:
-            gains = list(accumulate(chance for chance, _ in offers))
-            del offers[self.costs.best(busy, range(1, 1 + len(offers)), gains) :]
-        counts = Counter(sequence for _, sequence in offers)
-        return {s: drafts[s].token_ids[_unseen(s) :][:count] for s, count in counts.items()}
-
-    def _show(self, sequence: Sequence, span: Span, result: StepResult, place: int) -> None:
-        """`place` is that of the span's first token in the step, from its end if negative."""
-        if result.hidden is not None and sequence.status is Status.RUNNING:
-            self.proposer.observe(sequence, span.start, result.hidden[place:][: span.count])
+            gains = list(accumulate(chance for chance, _ in candidates))
+            del candidates[self.costs.best(busy, range(1, 1 + len(candidates)), gains) :]
+        counts = Counter(sequence for _, sequence in candidates)
+        return {s: drafts[s].token_ids[s.num_unread_tokens :][:count] for s, count in counts.items()}
 
 
-def _may_guess(sequence: Sequence, span: Span) -> bool:
+def _may_draft(sequence: Sequence) -> bool:
     """A request's own logits processors may keep state, so they must never see a rejected token."""
     request = sequence.request
-    if request.params.beam_width or request.params.logits_processors or request.extras.states:
+    if request.params.beam_width or request.params.logits_processors or request.state_range:
         return False
-    return span.draws and span.count == 1 and sequence.known < sequence.max_length
+    return sequence.num_ready_tokens == 1 and sequence.num_tokens + 1 < sequence.max_length
 
 
-def _unseen(sequence: Sequence) -> int:
-    """Tokens of earlier steps that are still on the device. A draft starts with guesses at them."""
-    return sequence.unread - 1
+class DraftMasks:
+    """A grammar's masks at draft positions. A thread computes them, and a step uses those done in time."""
+
+    def __init__(self, grammars: Grammars) -> None:
+        self._grammars = grammars
+        self._thread = ThreadPoolExecutor(1, "grammar-ahead")
+        self._job: Future[None] | None = None
+
+    def after_each(self, drafts: dict[Sequence, list[int]], seconds: float) -> dict[Sequence, list[bytes]]:
+        """The mask after each draft token, up to the first that the grammar rules out."""
+        masks: dict[Sequence, list[bytes]] = {sequence: [] for sequence in drafts}
+        if drafts and (self._job is None or self._job.done()):
+            work = [(self._grammars.copy_matcher(s), drafts[s], masks[s]) for s in drafts]
+            self._job = self._thread.submit(_follow, work, time.monotonic() + seconds)
+            wait([self._job], seconds)
+        return {sequence: done.copy() for sequence, done in masks.items()}
+
+
+def _follow(work: list[tuple[AnyMatcher, list[int], list[bytes]]], deadline: float) -> None:
+    for matcher, token_ids, masks in work:
+        for token_id in token_ids:
+            if time.monotonic() > deadline or not matcher.try_consume_tokens([token_id]):
+                break
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():
+                break
+            masks.append(mask)
+
+
+class AcceptanceRates:
+    """How often draft tokens have been accepted lately, by the strength of the evidence for them.
+
+    A sequence's rates start from the `overall` ones, which start from the rule of succession.
+    """
+
+    def __init__(self, overall: "AcceptanceRates | None" = None) -> None:
+        self._overall = overall
+        self._accepted, self._tried = [0.0] * len(_LEVELS), [0.0] * len(_LEVELS)
+
+    def chances(self, evidence: int, count: int) -> list[float]:
+        """For each of `count` draft tokens, the chance that it and all before it are accepted."""
+        chances, chance = [], 1.0
+        for place in range(count):
+            chance *= self._rate(_level(evidence + place))
+            chances.append(chance)
+        return chances
+
+    def score(self, draft: Draft, actual: list[int]) -> None:
+        """Learn from the tokens that came, whether or not the draft was verified."""
+        for place, (drafted, token_id) in enumerate(zip(draft.token_ids, actual, strict=False)):
+            level = _level(draft.evidence + place)
+            self._accepted[level] = self._accepted[level] * _MEMORY + (drafted == token_id)
+            self._tried[level] = self._tried[level] * _MEMORY + 1
+            if drafted != token_id:
+                break
+        if self._overall:
+            self._overall.score(draft, actual)
+
+    def fade(self) -> None:
+        """Trust the past a little less, so that a proposer that was given up is tried again some time."""
+        self._accepted = [count * _MEMORY for count in self._accepted]
+        self._tried = [count * _MEMORY for count in self._tried]
+
+    def _rate(self, level: int) -> float:
+        prior = self._overall._rate(level) if self._overall else (_LEVELS[level] + 1) / (_LEVELS[level] + 2)
+        return (self._accepted[level] + _PRIOR_WEIGHT * prior) / (self._tried[level] + _PRIOR_WEIGHT)
+
+
+def _level(evidence: int) -> int:
+    return bisect_right(_LEVELS, evidence) - 1

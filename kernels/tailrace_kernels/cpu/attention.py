@@ -1,20 +1,29 @@
 """Paged attention for a whole ragged batch.
 
-Tokens whose contexts begin with the same blocks form a bundle, which reads those blocks once: neighbours in
-a prompt, or decoding sequences with a common prefix. Each token then goes on alone through the rest. A row's
-softmax has one maximum and its sums run in order of position, so bundling does not change a bit. A
-window is read from the start of its first block, and what lies before it there gets a weight of exactly 0.
+Tokens whose contexts begin with the same blocks form a bundle, which reads those blocks once. A bundle's
+members are neighbouring tokens of a prompt, or decoding sequences with a common prefix. After the shared
+blocks, each member reads the rest of its own context. A row's softmax has one maximum, and its sums run in
+order of position, so bundling changes no bit of the result. A sliding window is read from the start of its
+first block, where the positions before the window get a weight of exactly 0.
+
+A latent cache has one head, of keys alone: a latent and then a rotary key, each padded to whole vectors. The
+latents are also the values, so each chunk of them is transposed into scratch memory as it is needed. The
+job's KV heads then only divide the query heads among tasks.
+
+A chunk of a float16 cache that many rows read is widened into that scratch memory once, for all their tiles.
 """
 
 import math
 from typing import NamedTuple
 
+from tailrace_kernels.cpu.attention_tiles import BLOCKS_AHEAD, TILE_ROWS, TURNS
 from tailrace_kernels.cpu.compiler import inlined, read_job
-from tailrace_kernels.cpu.pointers import Floats, Int32s, Int64s, call
+from tailrace_kernels.cpu.pointers import Floats, Int32s, Int64s, address_of, call, is_null, prefetch
 from tailrace_kernels.cpu.thread_pool import REFUSED
-from tailrace_kernels.cpu.tiles import BLOCKS_AHEAD
+from tailrace_kernels.cpu.tiles import SQUARE
 from tailrace_kernels.cpu.vectors import (
     LANES,
+    Vector,
     exp_of_nonpositive,
     first_lanes,
     lane_max,
@@ -29,16 +38,21 @@ from tailrace_kernels.cpu.vectors import (
     where,
 )
 
-BUNDLE_ROWS = 48  # tokens times query heads for one KV head
-CHUNK_POSITIONS = 4 * LANES  # of keys or values, which stay in the first-level cache while rows pass
+BUNDLE_ROWS = 48  # A row is one token and one query head of the task's KV head.
+CHUNK_POSITIONS = 4 * LANES  # This many keys or values stay in the L1 cache while all rows use them.
+CHUNK_OFFSETS = CHUNK_POSITIONS // LANES + BLOCKS_AHEAD
+SHORT_CONTEXT_BLOCKS = 16
+FEWEST_ROWS_TO_WIDEN = 3 * TILE_ROWS
 
-# The plan has three words for each token, in bundle order, and three for each bundle.
-TOKEN, LENGTH, TABLE = range(3)  # TABLE is where its row starts in `block_table`
-FIRST, COUNT, SHARED = range(3)  # SHARED counts positions
+# `plan` writes three words for each member, in bundle order, and three for each bundle.
+TOKEN, LENGTH, TABLE = range(3)  # TABLE is where the sequence's row starts in `block_table`.
+FIRST, COUNT, SHARED = range(3)  # the first member, the number of members, and the shared positions
 
 
 class AttentionJob(NamedTuple):
     queries: Floats
+    rotary_queries: Floats  # for a latent cache
+    sinks: Floats  # or null
     cache: Floats
     out: Floats
     scale: float
@@ -49,6 +63,9 @@ class AttentionJob(NamedTuple):
     kv_heads: int
     group: int  # query heads for each KV head
     head_size: int
+    value_size: int
+    rotary_size: int
+    latent: int
     cache_blocks: int
     query_starts: Int32s
     context_lengths: Int32s
@@ -65,14 +82,25 @@ class AttentionJob(NamedTuple):
     offsets_per_thread: int
     scratch: Floats
     scratch_per_thread: int
-    tile_rows: int
+    square: int  # the cache's `square_floats`
+    transpose_keys: int  # the `key_transposer` for a latent cache
     score_tiles: Int64s
     value_tiles: Int64s
+    chunk_floats: int  # of scratch, for a chunk that is transposed or widened
+    widen: int  # `widen_halves`, or 0 if tiles always read the cache itself
+    widened_score_tiles: Int64s
+    widened_value_tiles: Int64s
 
 
 @inlined
 def _blocks(positions: int) -> int:
     return (positions + LANES - 1) // LANES
+
+
+@inlined
+def _first_read(length: int, window: int) -> int:
+    """The start of the block in which the window of a context's last token begins."""
+    return max(length - window, 0) // LANES * LANES if window else 0
 
 
 @inlined
@@ -106,11 +134,11 @@ def _insert_sorted(block_table: Int32s, members: Int64s, count: int) -> None:
 
 
 def plan(address: int, task: int, thread: int) -> int:
-    """Check the batch and form bundles. Gives the number of tasks for `attend`."""
+    """Check the batch and form bundles. Returns the number of tasks for `attend`."""
     job = read_job(address, AttentionJob)
     if job.query_starts[0] != 0 or job.query_starts[job.sequences] != job.tokens:
         return REFUSED
-    decoding, prefilling = 0, job.tokens  # decoding tokens fill the members from the front, others the back
+    decoding, prefilling = 0, job.tokens  # Decodes fill `members` from the front, prefills from the back.
     for sequence in range(job.sequences):
         start, end = job.query_starts[sequence], job.query_starts[sequence + 1]
         length, row = job.context_lengths[sequence], job.table_rows[sequence]
@@ -139,7 +167,7 @@ def plan(address: int, task: int, thread: int) -> int:
     bundles = first = 0
     while first < job.tokens:
         leader = job.members + 3 * first
-        count, shared = 1, leader[LENGTH]
+        count, shared, first_read = 1, leader[LENGTH], _first_read(leader[LENGTH], job.window)
         while count < min(job.bundle_tokens, job.tokens - first):
             follower = leader + 3 * count
             common = shared
@@ -147,7 +175,9 @@ def plan(address: int, task: int, thread: int) -> int:
                 common = min(shared, _common_blocks(job.block_table, leader, follower) * LANES)
             elif follower[LENGTH] > leader[LENGTH]:
                 common = shared // LANES * LANES
-            if count * common <= (count - 1) * shared:  # it would save no reads
+            if follower[TABLE] != leader[TABLE] and _first_read(follower[LENGTH], job.window) != first_read:
+                break  # One of the two would read entries before its window, which may name any block.
+            if count * common <= (count - 1) * shared:  # Adding the follower would save no reads.
                 break
             count, shared = count + 1, common
         bundle = job.bundles + (1 + 3 * bundles)
@@ -158,25 +188,54 @@ def plan(address: int, task: int, thread: int) -> int:
 
 
 @inlined
-def _first_read(length: int, window: int) -> int:
-    return max(length - window, 0) // LANES * LANES if window else 0
-
-
-@inlined
-def _cap_and_hide(cells: Floats, rows: int, positions: int, softcap: float, hidden: int) -> None:
-    """Apply any cap to a stretch of one row's scores, and mask the first `hidden`."""
+def _cap_and_mask(cells: Floats, rows: int, positions: int, softcap: float, masked: int) -> None:
+    """Apply any soft cap to a chunk of one row's scores, and mask the first `masked` of them."""
     for at in range(0, positions, LANES):
         scores = load(cells + at * rows)
         if softcap:
             scores = tanh(scores / softcap) * softcap
-        store(cells + at * rows, where(first_lanes(hidden - at), -math.inf, scores))
+        store(cells + at * rows, where(first_lanes(masked - at), -math.inf, scores))
+
+
+@inlined
+def _raise_peaks(scores: Floats, rows: int, stride: int, positions: int, peaks: Floats) -> None:
+    """Take a chunk of scores into each row's lane-wise maximum, and mask those past the context's end."""
+    if positions == CHUNK_POSITIONS:
+        for at in range(0, rows * LANES, LANES):
+            peak = load(peaks + at)
+            for block in range(CHUNK_POSITIONS // LANES):
+                peak = maximum(load(scores + (block * stride + at)), peak)
+            store(peaks + at, peak)
+        return
+    for block in range(_blocks(positions)):
+        cells, inside = scores + block * stride, first_lanes(positions - block * LANES)
+        for at in range(0, rows * LANES, LANES):
+            masked = where(inside, load(cells + at), -math.inf)  # Slots past the end may hold NaN.
+            store(cells + at, masked)
+            store(peaks + at, maximum(masked, load(peaks + at)))
+
+
+@inlined
+def _exponentiate(
+    scores: Floats, rows: int, stride: int, positions: int, peaks: Floats, totals: Floats
+) -> None:
+    """Turn a chunk of scores into weights, and add those to each row's lane-wise total."""
+    for block in range(_blocks(positions)):
+        cells = scores + block * stride
+        for at in range(0, rows * LANES, LANES):
+            weights = exp_of_nonpositive(load(cells + at) - load(peaks + at))
+            store(cells + at, weights)
+            store(totals + at, load(totals + at) + weights)
 
 
 @inlined
 def _part(
     members: Int64s, part: int, count: int, group: int, shared: int, window: int
 ) -> tuple[int, int, int, int]:
-    """Rows and positions, from and to. Part 0 is the shared blocks, and `i + 1` the rest of member `i`."""
+    """The ranges of rows and of positions in a part of a bundle.
+
+    Part 0 is the shared blocks, and part `i + 1` is the rest of member `i`'s context.
+    """
     if part == 0:
         start = shared
         for member in range(count):
@@ -186,65 +245,153 @@ def _part(
     return (part - 1) * group, part * group, max(shared, _first_read(length, window)), length
 
 
-def attend(address: int, task: int, thread: int) -> int:
-    """One bundle and one KV head."""
-    job = read_job(address, AttentionJob)
-    kv_head, index = divmod(task, job.bundles[0])
-    bundle = job.bundles + (1 + 3 * index)
-    members, count, shared = job.members + 3 * bundle[FIRST], bundle[COUNT], bundle[SHARED]
-    rows, slices = count * job.group, _blocks(job.head_size)
-    stride, key_size = rows * LANES, slices * LANES * LANES
+@inlined
+def _query_head(job: AttentionJob, members: Int64s, kv_head: int, row: int) -> int:
+    """The index of a bundle's row among all the batch's `[tokens, heads]`."""
+    member, within = divmod(row, job.group)
+    token: int = members[3 * member + TOKEN]
+    return (token * job.kv_heads + kv_head) * job.group + within
 
-    # Each of these is [n, rows, 16].
-    queries = job.scratch + thread * job.scratch_per_thread
+
+@inlined
+def _sink(job: AttentionJob, head: int) -> Vector:
+    return splat(-math.inf) if is_null(job.sinks) else splat(job.sinks[head % (job.kv_heads * job.group)])
+
+
+@inlined
+def _pack_query(query: Floats, size: int, scale: float, rows: int, out: Floats) -> None:
+    for at in range(0, size, LANES):
+        store(out + at * rows, load_some(query + at, size - at, 0.0) * scale)
+
+
+@inlined
+def _run_tiles(
+    tiles: Int64s,
+    rows: int,
+    left: Floats,
+    stride: int,
+    slices: int,
+    cache: Floats,
+    offsets: Int64s,
+    positions: int,
+    out: Floats,
+) -> None:
+    """Divide `rows` rows evenly among as few tiles as will hold them, and likewise the turns to prefetch."""
+    count, row, turn = (rows + TILE_ROWS - 1) // TILE_ROWS, 0, 0
+    height = rows if count == 1 else (rows + count - 1) // count
+    for index in range(count):
+        due = 0
+        while turn * count < (index + 1) * TURNS:
+            due, turn = due | 1 << turn, turn + 1
+        tile, at = tiles[min(height, rows - row)], row * LANES
+        call(tile, (left + at, stride, slices, cache, offsets, positions, due, out + at))
+        row += height
+
+
+@inlined
+def _widen_chunk(
+    job: AttentionJob, offsets: Int64s, positions: int, squares: int, chunk: Floats, places: Int64s
+) -> None:
+    """Widen blocks into `chunk`. `places` gets their offsets from the cache, then those to prefetch."""
+    blocks, first = _blocks(positions), (address_of(chunk) - address_of(job.cache)) // 4
+    for block in range(blocks):
+        call(job.widen, (job.cache + offsets[block], squares, chunk + block * squares * SQUARE))
+        places[block] = first + block * squares * SQUARE
+    for block in range(blocks, CHUNK_OFFSETS):
+        places[block] = offsets[block]
+
+
+@inlined
+def _head_and_bundle(job: AttentionJob, task: int) -> tuple[int, Int64s]:
+    """A thread runs neighbouring tasks, so they should use the same memory.
+
+    With long contexts that is a KV head's keys and values, and with short ones a token's queries and results.
+    """
+    if job.max_blocks <= SHORT_CONTEXT_BLOCKS:
+        index, kv_head = divmod(task, job.kv_heads)
+    else:
+        kv_head, index = divmod(task, job.bundles[0])
+    return kv_head, job.bundles + (1 + 3 * index)
+
+
+@inlined
+def _look_ahead(job: AttentionJob, task: int, head_floats: int, offsets: Int64s) -> None:
+    """Prefetch the next task's queries, and list its first blocks for the tiles to prefetch."""
+    kv_head, bundle = _head_and_bundle(job, min(task + 1, job.bundles[0] * job.kv_heads - 1))
+    members, width = job.members + 3 * bundle[FIRST], job.group * job.head_size
+    for member in range(bundle[COUNT]):
+        for at in range(0, width, LANES):
+            prefetch(job.queries + ((members[3 * member + TOKEN] * job.kv_heads + kv_head) * width + at))
+    first, last = _first_read(members[LENGTH], job.window) // LANES, _blocks(members[LENGTH]) - 1
+    for ahead in range(BLOCKS_AHEAD):
+        block = job.block_table[members[TABLE] + min(first + ahead, last)]
+        offsets[ahead] = (block if job.latent else block * job.kv_heads + kv_head) * head_floats
+
+
+def attend(address: int, task: int, thread: int) -> int:
+    """Compute one bundle for one KV head."""
+    job = read_job(address, AttentionJob)
+    kv_head, bundle = _head_and_bundle(job, task)
+    members, count, shared = job.members + 3 * bundle[FIRST], bundle[COUNT], bundle[SHARED]
+    rows, value_slices = count * job.group, _blocks(job.value_size)
+    slices = _blocks(job.head_size) + _blocks(job.rotary_size)
+    stride, first_value = rows * LANES, 0 if job.latent else slices * job.square
+    head_floats = (slices if job.latent else slices + value_slices) * job.square
+
+    # Each scratch array after `transposed` is [n, rows, 16].
+    transposed = job.scratch + thread * job.scratch_per_thread
+    queries = transposed + job.chunk_floats
     sums = queries + slices * stride
-    peaks = sums + slices * stride
+    peaks = sums + value_slices * stride
     totals = peaks + stride
     scores = totals + stride
 
-    # Every block's keys in the order of use, and then its values, so that tiles can prefetch across parts.
-    offsets, listed = job.offsets + thread * job.offsets_per_thread, 0
+    transposed_offsets = job.offsets + thread * job.offsets_per_thread
+    for block in range(CHUNK_OFFSETS):
+        transposed_offsets[block] = block % _blocks(CHUNK_POSITIONS) * value_slices * SQUARE
+    # List the offsets of all keys and then all values in order of use, so tiles can prefetch across parts.
+    offsets, listed = transposed_offsets + CHUNK_OFFSETS, 0
     for part in range(count + 1):
         _, _, start, end = _part(members, part, count, job.group, shared, job.window)
         table = job.block_table + members[3 * max(part - 1, 0) + TABLE]
         for block in range(start // LANES, _blocks(end) if start < end else 0):
-            offsets[listed] = (table[block] * job.kv_heads + kv_head) * 2 * key_size
+            offsets[listed] = (
+                table[block] if job.latent else table[block] * job.kv_heads + kv_head
+            ) * head_floats
             listed += 1
-    for block in range(listed + BLOCKS_AHEAD):
-        offsets[listed + block] = offsets[min(block, listed - 1)] + key_size
+    for block in range(listed):
+        offsets[listed + block] = offsets[block] + first_value
+    _look_ahead(job, task, head_floats, offsets + 2 * listed)
 
     for row in range(rows):
-        head = (
-            members[3 * (row // job.group) + TOKEN] * job.kv_heads + kv_head
-        ) * job.group + row % job.group
-        for at in range(0, job.head_size, LANES):
-            query = load_some(job.queries + (head * job.head_size + at), job.head_size - at, 0.0)
-            store(queries + (at * rows + row * LANES), query * job.scale)
+        head = _query_head(job, members, kv_head, row)
+        packed, rotary = queries + row * LANES, job.rotary_queries + head * job.rotary_size
+        _pack_query(job.queries + head * job.head_size, job.head_size, job.scale, rows, packed)
+        _pack_query(rotary, job.rotary_size, job.scale, rows, packed + _blocks(job.head_size) * stride)
+        for at in range(0, job.value_size, LANES):
             store(sums + (at * rows + row * LANES), splat(0.0))
-        store(peaks + row * LANES, splat(-math.inf))
+            prefetch(job.out + (head * job.value_size + at))
+        store(peaks + row * LANES, _sink(job, head))
         store(totals + row * LANES, splat(0.0))
 
     for part in range(count + 1):
         top, bottom, start, end = _part(members, part, count, job.group, shared, job.window)
         for chunk in range(start, end, CHUNK_POSITIONS):
             positions = min(CHUNK_POSITIONS, end - chunk)
-            for row in range(top, bottom, job.tile_rows):
-                left, out = queries + row * LANES, scores + (chunk * rows + row * LANES)
-                tile = job.score_tiles[min(job.tile_rows, bottom - row)]
-                call(tile, (left, stride, slices, job.cache, offsets, positions, out))
+            left, out = queries + top * LANES, scores + (chunk * rows + top * LANES)
+            tiles, places = job.score_tiles, offsets
+            if job.widen and bottom - top >= FEWEST_ROWS_TO_WIDEN:
+                tiles, places = job.widened_score_tiles, transposed_offsets
+                _widen_chunk(job, offsets, positions, slices, transposed, places)
+            _run_tiles(tiles, bottom - top, left, stride, slices, job.cache, places, positions, out)
             offsets = offsets + _blocks(positions)
             if job.window or job.softcap:
                 for row in range(top, bottom):
-                    hidden = (
+                    masked = (
                         members[3 * (row // job.group) + LENGTH] - job.window - chunk if job.window else 0
                     )
-                    _cap_and_hide(scores + (chunk * rows + row * LANES), rows, positions, job.softcap, hidden)
-            for at in range(chunk, chunk + positions, LANES):
-                for row in range(top, bottom):
-                    cell = scores + (at * rows + row * LANES)
-                    if end - at < LANES:  # slots past the end may hold anything
-                        store(cell, where(first_lanes(end - at), load(cell), -math.inf))
-                    store(peaks + row * LANES, maximum(load(cell), load(peaks + row * LANES)))
+                    _cap_and_mask(scores + (chunk * rows + row * LANES), rows, positions, job.softcap, masked)
+            _raise_peaks(out, bottom - top, stride, positions, peaks + top * LANES)
     for row in range(rows):
         store(peaks + row * LANES, splat(lane_max(load(peaks + row * LANES))))
 
@@ -252,24 +399,26 @@ def attend(address: int, task: int, thread: int) -> int:
         top, bottom, start, end = _part(members, part, count, job.group, shared, job.window)
         for chunk in range(start, end, CHUNK_POSITIONS):
             positions = min(CHUNK_POSITIONS, end - chunk)
-            for at in range(chunk, chunk + positions, LANES):
-                for row in range(top, bottom):
-                    cell = scores + (at * rows + row * LANES)
-                    weights = exp_of_nonpositive(load(cell) - load(peaks + row * LANES))
-                    store(cell, weights)
-                    store(totals + row * LANES, load(totals + row * LANES) + weights)
-            for row in range(top, bottom, job.tile_rows):
-                left, out = scores + (chunk * rows + row * LANES), sums + row * LANES
-                tile = job.value_tiles[min(job.tile_rows, bottom - row)]
-                call(tile, (left, stride, slices, job.cache, offsets, positions, out))
+            left, out = scores + (chunk * rows + top * LANES), sums + top * LANES
+            _exponentiate(left, bottom - top, stride, positions, peaks + top * LANES, totals + top * LANES)
+            tiles, values, places = job.value_tiles, job.cache, offsets
+            if job.latent:
+                values, places = transposed, transposed_offsets
+                for block in range(_blocks(positions)):
+                    keys = job.cache + offsets[block]
+                    call(job.transpose_keys, (keys, value_slices, values + places[block]))
+            elif job.widen and bottom - top >= FEWEST_ROWS_TO_WIDEN:
+                tiles, places = job.widened_value_tiles, transposed_offsets
+                _widen_chunk(job, offsets, positions, value_slices, transposed, places)
+            _run_tiles(tiles, bottom - top, left, stride, value_slices, values, places, positions, out)
             offsets = offsets + _blocks(positions)
 
     for row in range(rows):
-        head = (
-            members[3 * (row // job.group) + TOKEN] * job.kv_heads + kv_head
-        ) * job.group + row % job.group
-        total = lane_sum(load(totals + row * LANES))
-        for at in range(0, job.head_size, LANES):
+        head = _query_head(job, members, kv_head, row)
+        total = splat(lane_sum(load(totals + row * LANES)))
+        if not is_null(job.sinks):
+            total = total + exp_of_nonpositive(_sink(job, head) - load(peaks + row * LANES))
+        for at in range(0, job.value_size, LANES):
             result = load(sums + (at * rows + row * LANES)) / total
-            store_some(job.out + (head * job.head_size + at), job.head_size - at, result)
+            store_some(job.out + (head * job.value_size + at), job.value_size - at, result)
     return 0

@@ -1,4 +1,4 @@
-"""`Kernels.process_logits`, one row a task. Every index is checked before it is used."""
+"""`Kernels.process_logits`, with one task for each row. Every index is checked before it is used."""
 
 import math
 from typing import NamedTuple
@@ -7,19 +7,23 @@ from tailrace_kernels.cpu.compiler import inlined, read_job
 from tailrace_kernels.cpu.pointers import Floats, Int32s
 from tailrace_kernels.cpu.thread_pool import REFUSED
 from tailrace_kernels.cpu.vectors import LANES, lanes_of_bits, load_some, store_some, where
-from tailrace_kernels.logit_options import ABSENT, FIELDS
+from tailrace_kernels.logit_options import ABSENT, FIELDS, field_indices
 
 WIDTH = len(FIELDS)
-PLACE, ROW, FIRST, OUTPUT, LENGTH, MASK, ALLOWED, BANNED, BANNED_LENGTH, BANNED_COUNT = range(10)
-ENDINGS, ENDINGS_COUNT, BIASES, BIASES_COUNT, REPETITION, FREQUENCY, PRESENCE = range(10, WIDTH)
+LOGITS_ROW, ROW, LENGTH = field_indices("logits_row", "row", "length")
+PROMPT_START, OUTPUT_START = field_indices("prompt_start", "output_start")
+MASK, ALLOWED, STOPS, STOPS_COUNT = field_indices("mask", "allowed", "stops", "stops_count")
+BANNED, BANNED_LENGTH, BANNED_COUNT = field_indices("banned", "banned_length", "banned_count")
+BIASES, BIASES_COUNT = field_indices("biases", "biases_count")
+REPETITION, FREQUENCY, PRESENCE = field_indices("repetition", "frequency", "presence")
 
 
 class OptionsJob(NamedTuple):
     logits: Floats
-    places: int
+    logits_rows: int
     vocabulary: int
     options: Int32s
-    float_options: Floats  # the same memory
+    float_options: Floats  # `options` again, to read the penalties
     masks: Int32s
     mask_count: int
     words: int
@@ -27,7 +31,7 @@ class OptionsJob(NamedTuple):
     table_height: int
     table_width: int
     lists: Int32s
-    float_lists: Floats  # the same memory
+    float_lists: Floats  # `lists` again, to read the biases
     lists_length: int
     scratch: Floats  # `[threads, vocabulary]`
 
@@ -41,26 +45,26 @@ def _are_tokens(token_ids: Int32s, count: int, vocabulary: int) -> bool:
 
 
 @inlined
-def _is_listed(job: OptionsJob, offset: int, count: int) -> bool:
+def _fits_lists(job: OptionsJob, offset: int, count: int) -> bool:
     return min(offset, count) >= 0 and offset + count <= job.lists_length
 
 
 @inlined
-def _is_sound(job: OptionsJob, own: Int32s) -> bool:
-    banned_count, banned = own[BANNED_COUNT], own[BANNED_LENGTH] * own[BANNED_COUNT]
+def _is_valid(job: OptionsJob, fields: Int32s) -> bool:
+    banned_count, banned = fields[BANNED_COUNT], fields[BANNED_LENGTH] * fields[BANNED_COUNT]
     return bool(
-        0 <= own[PLACE] < job.places
-        and 0 <= own[ROW] < job.table_height
-        and 0 <= own[FIRST] <= own[OUTPUT] <= own[LENGTH] <= job.table_width
-        and ABSENT <= own[MASK] < job.mask_count
-        and (own[ALLOWED] == ABSENT or _is_listed(job, own[ALLOWED], job.words))
+        0 <= fields[LOGITS_ROW] < job.logits_rows
+        and 0 <= fields[ROW] < job.table_height
+        and 0 <= fields[PROMPT_START] <= fields[OUTPUT_START] <= fields[LENGTH] <= job.table_width
+        and ABSENT <= fields[MASK] < job.mask_count
+        and (fields[ALLOWED] == ABSENT or _fits_lists(job, fields[ALLOWED], job.words))
         and 0 <= banned_count <= banned
-        and _is_listed(job, own[BANNED], banned)
-        and _is_listed(job, own[ENDINGS], own[ENDINGS_COUNT])
-        and _is_listed(job, own[BIASES], 2 * own[BIASES_COUNT])
-        and _are_tokens(job.lists + (own[BANNED] + banned - banned_count), banned_count, job.vocabulary)
-        and _are_tokens(job.lists + own[ENDINGS], own[ENDINGS_COUNT], job.vocabulary)
-        and _are_tokens(job.lists + own[BIASES], own[BIASES_COUNT], job.vocabulary)
+        and _fits_lists(job, fields[BANNED], banned)
+        and _fits_lists(job, fields[STOPS], fields[STOPS_COUNT])
+        and _fits_lists(job, fields[BIASES], 2 * fields[BIASES_COUNT])
+        and _are_tokens(job.lists + (fields[BANNED] + banned - banned_count), banned_count, job.vocabulary)
+        and _are_tokens(job.lists + fields[STOPS], fields[STOPS_COUNT], job.vocabulary)
+        and _are_tokens(job.lists + fields[BIASES], fields[BIASES_COUNT], job.vocabulary)
     )
 
 
@@ -84,23 +88,23 @@ def _ban_sequences(logits: Floats, table: Int32s, length: int, count: int, end: 
 
 
 @inlined
-def _ban_endings(logits: Floats, vocabulary: int, endings: Int32s, count: int, saved: Floats) -> None:
+def _ban_stop_tokens(logits: Floats, vocabulary: int, stops: Int32s, count: int, saved: Floats) -> None:
     for index in range(count):
-        saved[endings[index]], logits[endings[index]] = logits[endings[index]], -math.inf
+        saved[stops[index]], logits[stops[index]] = logits[stops[index]], -math.inf
     for token in range(vocabulary):
         if logits[token] > -math.inf:
             return
     for index in range(count):
-        logits[endings[index]] = saved[endings[index]]
+        logits[stops[index]] = saved[stops[index]]
 
 
 @inlined
-def _penalize(logits: Floats, own: Int32s, penalties: Floats, token_ids: Int32s, counts: Floats) -> None:
-    for position in range(own[FIRST], own[LENGTH]):
+def _penalize(logits: Floats, fields: Int32s, penalties: Floats, token_ids: Int32s, counts: Floats) -> None:
+    for position in range(fields[PROMPT_START], fields[LENGTH]):
         counts[token_ids[position]] = 0
-    for position in range(own[OUTPUT], own[LENGTH]):
+    for position in range(fields[OUTPUT_START], fields[LENGTH]):
         counts[token_ids[position]] += 1
-    for position in range(own[FIRST], own[LENGTH]):
+    for position in range(fields[PROMPT_START], fields[LENGTH]):
         token = token_ids[position]
         logit, count = logits[token], counts[token]
         if count >= 0:
@@ -111,23 +115,31 @@ def _penalize(logits: Floats, own: Int32s, penalties: Floats, token_ids: Int32s,
 
 def process(address: int, task: int, thread: int) -> int:
     job = read_job(address, OptionsJob)
-    own, penalties, vocabulary = job.options + task * WIDTH, job.float_options + task * WIDTH, job.vocabulary
-    if not _is_sound(job, own):
+    fields, penalties, vocabulary = (
+        job.options + task * WIDTH,
+        job.float_options + task * WIDTH,
+        job.vocabulary,
+    )
+    if not _is_valid(job, fields):
         return REFUSED
-    logits, scratch = job.logits + own[PLACE] * vocabulary, job.scratch + thread * vocabulary
-    token_ids = job.token_ids + own[ROW] * job.table_width
-    if own[MASK] != ABSENT:
-        _apply_mask(logits, vocabulary, job.masks + own[MASK] * job.words)
-    if own[ALLOWED] != ABSENT:
-        _apply_mask(logits, vocabulary, job.lists + own[ALLOWED])
-    end, written = token_ids + own[LENGTH], own[LENGTH] - own[OUTPUT]
-    _ban_sequences(logits, job.lists + own[BANNED], own[BANNED_LENGTH], own[BANNED_COUNT], end, written)
-    if own[ENDINGS_COUNT]:
-        _ban_endings(logits, vocabulary, job.lists + own[ENDINGS], own[ENDINGS_COUNT], scratch)
-    for index in range(own[BIASES], own[BIASES] + own[BIASES_COUNT]):
-        logits[job.lists[index]] += job.float_lists[index + own[BIASES_COUNT]]
+    logits, scratch = job.logits + fields[LOGITS_ROW] * vocabulary, job.scratch + thread * vocabulary
+    token_ids = job.token_ids + fields[ROW] * job.table_width
+    if fields[MASK] != ABSENT:
+        _apply_mask(logits, vocabulary, job.masks + fields[MASK] * job.words)
+    if fields[ALLOWED] != ABSENT:
+        _apply_mask(logits, vocabulary, job.lists + fields[ALLOWED])
+    end, written = token_ids + fields[LENGTH], fields[LENGTH] - fields[OUTPUT_START]
+    _ban_sequences(
+        logits, job.lists + fields[BANNED], fields[BANNED_LENGTH], fields[BANNED_COUNT], end, written
+    )
+    if fields[STOPS_COUNT]:
+        _ban_stop_tokens(logits, vocabulary, job.lists + fields[STOPS], fields[STOPS_COUNT], scratch)
+    for index in range(fields[BIASES], fields[BIASES] + fields[BIASES_COUNT]):
+        logits[job.lists[index]] += job.float_lists[index + fields[BIASES_COUNT]]
     if penalties[REPETITION] != 1 or penalties[FREQUENCY] or penalties[PRESENCE]:
-        if not _are_tokens(token_ids + own[FIRST], own[LENGTH] - own[FIRST], vocabulary):
+        if not _are_tokens(
+            token_ids + fields[PROMPT_START], fields[LENGTH] - fields[PROMPT_START], vocabulary
+        ):
             return REFUSED
-        _penalize(logits, own, penalties, token_ids, scratch)
+        _penalize(logits, fields, penalties, token_ids, scratch)
     return 0

@@ -1,4 +1,4 @@
-"""The adapters' terms, for four tokens of one adapter at a time. Each token's sums have one order."""
+"""LoRA for four tokens of one adapter at a time. Sums have a fixed order, so it is batch-invariant."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from tailrace_kernels.cpu.vectors import LANES, Vector, fma, lane_sum, load_some
 from tailrace_kernels.cpu.weights import round_up
 from tailrace_kernels.lora import Lora, LoraGroup, term_table, tile_table
 
-SIDE = 4  # of a tile of sums: tokens by ranks, and then tokens by vectors of columns
+SIDE = 4  # A tile of sums is 4 tokens by 4 ranks to shrink, and 4 tokens by 4 vectors to expand.
 Four = tuple[Vector, Vector, Vector, Vector]
 
 
@@ -63,7 +63,7 @@ def _add_to(out: Floats, count: int, sums: Four) -> None:
 
 
 def add_term(address: int, task: int, thread: int) -> int:
-    """One term of one tile. A short tile repeats its first token, and the last ranks repeat too."""
+    """Add one term for one tile of tokens. Partial tiles repeat their first token or their last rank."""
     job = read_job(address, LoraJob)
     tile = job.tiles + task // job.most_terms * (1 + SIDE)
     term = job.terms + (tile[0] * job.most_terms + task % job.most_terms) * 4
@@ -71,7 +71,7 @@ def add_term(address: int, task: int, thread: int) -> int:
     if rank == 0:
         return 0
     down = job.x + (term[0] - address_of(job.x)) // 4
-    up, low = down + rank * inputs, job.scratch + thread * job.scratch_floats
+    up, shrunk = down + rank * inputs, job.scratch + thread * job.scratch_floats
     tokens = tile[1], max(tile[1], tile[2]), max(tile[1], tile[3]), max(tile[1], tile[4])
     zeros = splat(0.0), splat(0.0), splat(0.0), splat(0.0)
 
@@ -86,16 +86,16 @@ def add_term(address: int, task: int, thread: int) -> int:
             c, d = _add_scaled(weights[2], x, c), _add_scaled(weights[3], x, d)
             for line in range(SIDE):
                 prefetch(upcoming + (at * SIDE + line * LANES))
-        _store_totals(low + first * SIDE, a)
-        _store_totals(low + (first + 1) * SIDE, b)
-        _store_totals(low + (first + 2) * SIDE, c)
-        _store_totals(low + (first + 3) * SIDE, d)
+        _store_totals(shrunk + first * SIDE, a)
+        _store_totals(shrunk + (first + 1) * SIDE, b)
+        _store_totals(shrunk + (first + 2) * SIDE, c)
+        _store_totals(shrunk + (first + 3) * SIDE, d)
 
     for at in range(0, columns, SIDE * LANES):
         left = columns - at
         a = b = c = d = zeros
         for step in range(rank):
-            row, factors = up + (step * columns + at), low + step * SIDE
+            row, factors = up + (step * columns + at), shrunk + step * SIDE
             weights = (
                 load_some(row, left, 0.0),
                 load_some(row + LANES, left - LANES, 0.0),
@@ -118,13 +118,13 @@ def add_term(address: int, task: int, thread: int) -> int:
 
 
 class CpuLora(Lora):
-    """Compiled code trusts what it is given, so every bound is checked here."""
+    """Checks every bound, because `add_term` checks none."""
 
     def __init__(self, launcher: Launcher, threads: int) -> None:
         self._launcher, self._threads = launcher, threads
 
     def assign(self, groups: list[LoraGroup]) -> None:
-        self._groups = groups  # whose addresses are in the table of terms
+        self._groups = groups  # This keeps alive the values that `_terms` points to.
         for group in groups:
             if not _is_plain(group.values) or group.terms.min() < 0 or group.tokens.min() < 0:
                 raise ValueError("an adapter needs contiguous float32 values, and no negative index")
@@ -132,8 +132,10 @@ class CpuLora(Lora):
         self._terms, self._tiles = term_table(groups), tile_table(groups, SIDE)
         self._terms_at, self._tiles_at = self._terms.ctypes.data, self._tiles.ctypes.data
         starts, ranks, firsts, columns = np.stack([group.terms for group in groups]).transpose(3, 1, 0, 2)
-        room = np.array([[group.values.numel()] for group in groups]) - starts
-        self._most_inputs = np.where(ranks, room // ranks.clip(1) - columns, 2**62).min(axis=(1, 2)).tolist()
+        available = np.array([[group.values.numel()] for group in groups]) - starts
+        self._most_inputs = (
+            np.where(ranks, available // ranks.clip(1) - columns, 2**62).min(axis=(1, 2)).tolist()
+        )
         self._least_width = (firsts + columns).max(axis=(1, 2)).tolist()
         self._last_token = int(self._tiles[:, 1:].max())
         self._scratch_floats = round_up(int(ranks.max()), SIDE) * SIDE + 2 * LANES

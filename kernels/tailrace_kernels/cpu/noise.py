@@ -1,4 +1,4 @@
-"""The sampler's Gumbel noise, as `torch_sampling` defines it, and a quick bound on it."""
+"""The sampler's Gumbel noise, as `reference.sampling` defines it, and a quick bound on it."""
 
 import math
 from typing import Any
@@ -10,13 +10,18 @@ from numba import types
 from tailrace_kernels.cpu.compiler import inlined
 from tailrace_kernels.cpu.pointers import INT32, INT64, intrinsic
 from tailrace_kernels.cpu.vectors import LANES, VECTOR, Vector, broadcast, fma
-from tailrace_kernels.torch_sampling import GOLDEN_GAMMA, KEY_MULTIPLIERS, LARGEST_UNIFORM, TOKEN_MULTIPLIERS
+from tailrace_kernels.reference.sampling import (
+    GOLDEN_GAMMA,
+    KEY_MULTIPLIERS,
+    LARGEST_UNIFORM,
+    TOKEN_MULTIPLIERS,
+)
 
 _WORDS = ir.VectorType(INT32, LANES)
 _GAMMA, _FIRST, _SECOND = (np.uint64(constant % 2**64) for constant in (GOLDEN_GAMMA, *KEY_MULTIPLIERS))
 _LN_2 = math.log(2)
 _LOW_HALF = 2**32 - 1
-_ROUNDING = 1e-3  # more than float32 and the hash's last step can together move a score
+_ROUNDING = 1e-3  # This covers float32's rounding and the hash's omitted last step.
 
 
 @inlined
@@ -43,7 +48,7 @@ def gumbel(key: np.uint64, token: int) -> float:
 
 @inlined
 def gumbel_bounds(key: np.uint64, first_token: int) -> Vector:
-    """At least the noise of each token in a vector.
+    """An upper bound on the noise of each of 16 tokens.
 
     The noise is less than `-log(uniform)`, and a float's bits, read as an integer, bound its logarithm.
     """

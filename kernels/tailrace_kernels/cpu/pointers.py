@@ -19,6 +19,7 @@ register_model: Any = extending.register_model
 numba_types: Any = types
 
 BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+FIRST_LEVEL, SECOND_LEVEL = 3, 2  # the caches, as `llvm.prefetch` numbers them
 
 
 class PointerType(types.CPointer):
@@ -81,18 +82,22 @@ def call(typing_context: Any, address: Any, arguments: Any) -> Any:
     return types.int64(types.int64, arguments), emit
 
 
-@intrinsic
-def prefetch(typing_context: Any, pointer: Any) -> Any:
-    """Ask for a cache line. Any address will do, mapped or not."""
+def emit_prefetch(builder: Any, pointer: Any, level: int = SECOND_LEVEL) -> None:
+    address, for_reading, as_data = builder.bitcast(pointer, BYTE.as_pointer()), INT32(0), INT32(1)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [address, for_reading, INT32(level), as_data])
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = builder.bitcast(values[0], BYTE.as_pointer())
-        for_reading, into_second_level, as_data = INT32(0), INT32(2), INT32(1)
-        call_llvm(
-            builder, "llvm.prefetch.p0", ir.VoidType(), [address, for_reading, into_second_level, as_data]
+
+def _prefetcher(level: int) -> Any:
+    def ask(typing_context: Any, pointer: Any) -> Any:
+        return types.void(pointer), lambda context, builder, _, values: emit_prefetch(
+            builder, values[0], level
         )
 
-    return types.void(pointer), emit
+    return intrinsic(ask)
+
+
+# Each asks for a cache line. Any address will do, mapped or not.
+prefetch, prefetch_near = _prefetcher(SECOND_LEVEL), _prefetcher(FIRST_LEVEL)
 
 
 @intrinsic

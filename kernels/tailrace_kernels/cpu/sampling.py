@@ -1,4 +1,4 @@
-"""Sampling and top logprobs, one row a task, with no sort of the vocabulary."""
+"""Sampling and top logprobs, with one task for each row and no sort of the vocabulary."""
 
 import math
 from typing import NamedTuple
@@ -23,16 +23,16 @@ from tailrace_kernels.cpu.vectors import (
     where,
 )
 from tailrace_kernels.interface import NO_TOKEN
-from tailrace_kernels.torch_sampling import FLOAT32_MAX, LOWEST_NOISE, LOWEST_TEMPERATURE
+from tailrace_kernels.reference.sampling import FLOAT32_MAX, LOWEST_NOISE, LOWEST_TEMPERATURE
 
-RUN = 16 * LANES  # float32 sums are this short, and add up in float64
-GROUP = 4 * LANES  # logits that are skipped together
+RUN = 16 * LANES  # This many weights are summed in float32, and those sums in float64.
+GROUP = 4 * LANES  # This many logits are skipped together if all are below a floor.
 SCRATCH_ROWS = 2  # for each thread, each padded to whole runs
 
 
 @inlined
 def _copy_and_measure(logits: Floats, vocabulary: int, copy: Floats, padded: int) -> tuple[float, float]:
-    """Copy a row, padded with -inf. Gives its largest and lowest finite logit, or NaN if it is unusable."""
+    """Copy a row, padded with -inf. Returns its range above -inf, or NaNs if it has a NaN or only -inf."""
     largest, negated_lowest, nans = splat(-math.inf), splat(-math.inf), splat(0.0)
     for at in range(0, padded, LANES):
         values = load_some(logits + at, vocabulary - at, -math.inf)
@@ -46,8 +46,8 @@ def _copy_and_measure(logits: Floats, vocabulary: int, copy: Floats, padded: int
 
 
 @inlined
-def _any_from(logits: Floats, floor: float) -> bool:
-    """Of a group. A test of each vector would be mispredicted too often."""
+def _any_at_least(logits: Floats, floor: float) -> bool:
+    """Whether any logit of a group reaches `floor`. A branch for each vector would often be mispredicted."""
     first = maximum(load(logits), load(logits + LANES))
     return bool(
         any_lane(maximum(first, maximum(load(logits + 2 * LANES), load(logits + 3 * LANES))) >= floor)
@@ -55,24 +55,22 @@ def _any_from(logits: Floats, floor: float) -> bool:
 
 
 @inlined
-def _weight_from(logits: Floats, padded: int, floor: float, largest: float, sharpness: float) -> float:
+def _weight_at_least(logits: Floats, padded: int, floor: float, largest: float, scale: float) -> float:
     """The probability of the logits that are `floor` or more, scaled so that the largest has 1."""
     weight = 0.0
     for start in range(0, padded, RUN):
         run = splat(0.0)
         for group in range(start, start + RUN, GROUP):
-            if _any_from(logits + group, floor):
+            if _any_at_least(logits + group, floor):
                 for at in range(0, GROUP, LANES):
                     values = load(logits + (group + at))
-                    run = run + where(
-                        values >= floor, exp_of_nonpositive((values - largest) * sharpness), 0.0
-                    )
+                    run = run + where(values >= floor, exp_of_nonpositive((values - largest) * scale), 0.0)
         weight += lane_sum(run)
     return weight
 
 
 @inlined
-def _count_from(logits: Floats, length: int, floor: float) -> int:
+def _count_at_least(logits: Floats, length: int, floor: float) -> int:
     counts = splat(0.0)  # exact below 2**24
     for at in range(0, length, LANES):
         counts = counts + where(load(logits + at) >= floor, 1.0, 0.0)
@@ -89,7 +87,7 @@ def _count_above(logits: Floats, padded: int, floor: float) -> int:
 
 @inlined
 def _keep_between(logits: Floats, length: int, low: float, high: float, target: Floats) -> int:
-    """Gather the logits in `[low, high)`, pad them to whole vectors, and give their padded number."""
+    """Gather the logits in `[low, high)`, pad them to whole vectors, and return the padded length."""
     kept = 0
     for start in range(0, length, LANES):
         values = load(logits + start)
@@ -105,11 +103,11 @@ def _keep_between(logits: Floats, length: int, low: float, high: float, target: 
 
 @inlined
 def _kth_largest(logits: Floats, padded: int, low: float, high: float, k: int, spare: Floats) -> float:
-    """The `k`-th largest logit, held to `[low, high]`.
+    """The `k`-th largest logit, clamped to `[low, high]`.
 
     The search bisects on the value, and drops the logits outside the interval whenever that is most of them.
     """
-    from_high = _count_from(logits, padded, high)
+    from_high = _count_at_least(logits, padded, high)
     if from_high >= k:
         return high
     length, from_low, top = padded, padded, high
@@ -120,7 +118,7 @@ def _kth_largest(logits: Floats, padded: int, low: float, high: float, k: int, s
         middle = np.float64(np.float32(middle))
         if not low < middle < high:
             return low
-        count = _count_from(logits, length, middle)
+        count = _count_at_least(logits, length, middle)
         if count >= k:
             low, from_low = middle, count
         else:
@@ -132,34 +130,34 @@ def _kth_largest(logits: Floats, padded: int, low: float, high: float, k: int, s
 
 @inlined
 def _gumbel_max(
-    logits: Floats, padded: int, floor: float, largest: float, sharpness: float, key: np.uint64, spare: Floats
+    logits: Floats, padded: int, floor: float, largest: float, scale: float, key: np.uint64, spare: Floats
 ) -> int:
     """The token with the highest noisy score, of those whose logits are `floor` or more.
 
     A bound on the noise rules out nearly every token, so only a few dozen need their logarithms.
     """
-    token, best = 0, LOWEST_NOISE  # the largest logit scores more than this
+    token, best = 0, LOWEST_NOISE  # The largest logit always scores more than this.
     for start in range(0, padded, GROUP):
-        if not _any_from(logits + start, floor):
+        if not _any_at_least(logits + start, floor):
             continue
         highest = splat(-math.inf)
         for at in range(0, GROUP, LANES):
             values = load(logits + (start + at))
-            bounds = fma(values - largest, sharpness, gumbel_bounds(key, start + at))
+            bounds = fma(values - largest, scale, gumbel_bounds(key, start + at))
             bounds = where(values >= floor, bounds, -math.inf)
             store(spare + at, bounds)
             highest = maximum(bounds, highest)
         if any_lane(highest > best):
             for at in range(start, start + GROUP):
                 if spare[at - start] > best:
-                    score = (logits[at] - largest) * sharpness + gumbel(key, at)
+                    score = (logits[at] - largest) * scale + gumbel(key, at)
                     if score > best:
                         token, best = at, score
     return token
 
 
 @inlined
-def _first_from(logits: Floats, start: int, padded: int, floor: float) -> int:
+def _first_at_least(logits: Floats, start: int, padded: int, floor: float) -> int:
     """The first index from `start` whose logit is `floor` or more, or else `padded`."""
     while start < padded and not logits[start] >= floor:
         start += 1
@@ -192,29 +190,29 @@ def sample(address: int, row: int, thread: int) -> int:
         job.out[row] = NO_TOKEN
         return 0
     if not job.temperatures[row] > 0:
-        job.out[row] = _first_from(logits, 0, padded, largest)
+        job.out[row] = _first_at_least(logits, 0, padded, largest)
         return 0
     if largest > FLOAT32_MAX:
         largest = FLOAT32_MAX
         for at in range(padded):
             logits[at] = min(logits[at], FLOAT32_MAX)
     temperature = max(np.float64(job.temperatures[row]), LOWEST_TEMPERATURE)
-    sharpness = 1 / temperature
+    scale = 1 / temperature
     if job.min_p[row] > 0:
         floor = max(floor, np.float64(np.float32(largest + temperature * math.log(min(job.min_p[row], 1)))))
     if 0 < job.top_k[row] < job.vocabulary:
         floor = _kth_largest(logits, padded, floor, largest, job.top_k[row], spare)
 
     key, top_p = noise_key(job.seeds[row], job.positions[row]), job.top_p[row]
-    wanted = top_p * _weight_from(logits, padded, floor, largest, sharpness) if top_p < 1 else math.inf
+    wanted = top_p * _weight_at_least(logits, padded, floor, largest, scale) if top_p < 1 else math.inf
     while True:
-        # Top-p keeps a token if the likelier ones fall short of `wanted`. If they do not, it keeps only
-        # some of them, so the winner is among them.
-        token = job.out[row] = _gumbel_max(logits, padded, floor, largest, sharpness, key, spare)
+        # Top-p by rejection: the winner stands if the likelier tokens weigh less than `wanted`. Otherwise
+        # top-p keeps only likelier tokens, so the next round samples among those.
+        token = job.out[row] = _gumbel_max(logits, padded, floor, largest, scale, key, spare)
         if not top_p < 1 or logits[token] == largest:
             break
         floor = np.float64(np.nextafter(logits[token], np.float32(math.inf)))
-        if _weight_from(logits, padded, floor, largest, sharpness) < wanted:
+        if _weight_at_least(logits, padded, floor, largest, scale) < wanted:
             break
     return 0
 
@@ -238,20 +236,20 @@ def top_logprobs(address: int, row: int, thread: int) -> int:
     logits = job.scratch + thread * SCRATCH_ROWS * padded
     spare = logits + padded
     largest, lowest = _copy_and_measure(job.logits + row * job.vocabulary, job.vocabulary, logits, padded)
-    total = _weight_from(logits, padded, lowest, largest, 1.0)
+    total = _weight_at_least(logits, padded, lowest, largest, 1.0)
 
     token_ids = job.token_ids + row * (1 + job.k)
     token_ids[0] = chosen
     for column in range(job.k):
-        token_ids[1 + column] = column  # what an unusable row is left with
+        token_ids[1 + column] = column  # A row with a NaN keeps these valid IDs.
     if job.k and not math.isnan(largest):
         floor = -math.inf
-        if job.k <= _count_from(logits, padded, lowest):
+        if job.k <= _count_at_least(logits, padded, lowest):
             floor = _kth_largest(logits, padded, lowest, min(largest, FLOAT32_MAX), job.k, spare)
         ties = job.k - _count_above(logits, padded, floor)
         found, token = 0, -1
         while found < job.k:
-            token = _first_from(logits, token + 1, padded, floor)
+            token = _first_at_least(logits, token + 1, padded, floor)
             if logits[token] > floor or ties > 0:
                 ties -= logits[token] == floor
                 found += 1

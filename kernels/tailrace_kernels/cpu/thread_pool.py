@@ -1,9 +1,9 @@
 """The one pool of threads that runs every kernel.
 
 A kernel is a compiled `function(job_address, task, thread)`, and a launch is a kernel, a number of tasks and
-a job. The caller deals each thread a range of tasks. A thread takes from the front of its own range and then
-from the back of the others', and the caller works too, so a helper that is asleep or has lost its core
-delays nothing that it has not started.
+a job. The caller gives each thread a range of tasks. A thread takes from the front of its own range, and then
+steals from the back of the others'. The caller runs tasks too, so a helper thread that is asleep or
+descheduled delays only a task that it has already started.
 """
 
 import ctypes
@@ -36,11 +36,11 @@ UNFINISHED, FAILURES = 2 * SPACING, 2 * SPACING + 1
 SLEEPERS = 3 * SPACING
 RANGES = 4 * SPACING  # one word a thread: end << 32 | start
 
-REFUSED = -1  # a task's result for input that it must not touch
-AS_PLANNED = -1  # as a number of tasks: the result of the launch before, which had one task
+REFUSED = -1  # A task returns this if an index in its input is out of bounds.
+AS_PLANNED = -1  # As a task count, this means the result of the previous launch, which had one task.
 NO_TASK = -1
 SPINS_PER_YIELD = 128
-HELPER_SPINS = 64 * SPINS_PER_YIELD  # outlasts the Python between two kernels, and then gives the core up
+HELPER_SPINS = 64 * SPINS_PER_YIELD  # A helper spins through the Python between two kernels, then sleeps.
 CALLER_SPINS = 128 * SPINS_PER_YIELD
 NAP_MICROSECONDS = 20
 
@@ -89,7 +89,7 @@ def _help(shared: Int64s, thread: int) -> int:
             # A job that starts just now misses this thread, and the next job wakes it.
             atomic_add(shared + SLEEPERS, 1)
             while _read(shared[WAKE_READER], shared + PIPE_BYTES, 1) < 0:
-                _usleep(NAP_MICROSECONDS)  # a signal ended the read
+                _usleep(NAP_MICROSECONDS)  # A signal interrupted the read.
             spins = 0
         elif spins % SPINS_PER_YIELD == SPINS_PER_YIELD - 1:
             _sched_yield()
@@ -97,7 +97,7 @@ def _help(shared: Int64s, thread: int) -> int:
 
 
 @inlined
-def _share_out(shared: Int64s, kernel: int, job: int, tasks: int) -> int:
+def _run_in_parallel(shared: Int64s, kernel: int, job: int, tasks: int) -> int:
     threads = shared[THREADS]
     shared[KERNEL], shared[JOB], shared[UNFINISHED], shared[FAILURES] = kernel, job, tasks, 0
     for thread in range(threads):
@@ -112,7 +112,7 @@ def _share_out(shared: Int64s, kernel: int, job: int, tasks: int) -> int:
         spins += 1
         spin_hint()
         if spins > CALLER_SPINS:
-            _usleep(NAP_MICROSECONDS)  # a helper lost its core in mid-task: let it have this one
+            _usleep(NAP_MICROSECONDS)  # A helper was descheduled in a task, so free this core for it.
     return REFUSED if shared[FAILURES] else 0
 
 
@@ -121,7 +121,7 @@ def _run(shared: Int64s, launches: Int64s, words: int) -> int:
     while at < words and result != REFUSED:
         kernel, job = launches[at], address_of(launches + (at + 3))
         tasks = result if launches[at + 1] == AS_PLANNED else launches[at + 1]
-        result = call(kernel, (job, 0, 0)) if tasks == 1 else _share_out(shared, kernel, job, tasks)
+        result = call(kernel, (job, 0, 0)) if tasks == 1 else _run_in_parallel(shared, kernel, job, tasks)
         at += 3 + launches[at + 2]
     return result
 
@@ -131,7 +131,7 @@ def encode_launch(kernel: int, tasks: int, job: bytes) -> bytes:
 
 
 class ThreadPool:
-    """`threads - 1` helpers beside the calling thread. One caller at a time."""
+    """`threads - 1` helper threads that work beside the caller. Only one thread may call at a time."""
 
     def __init__(self, threads: int) -> None:
         shared = torch.zeros(RANGES + threads * SPACING, dtype=torch.int64)
@@ -150,12 +150,12 @@ class ThreadPool:
         weakref.finalize(self, _stop, shared, helpers, os.getpid())
 
     def run(self, launches: bytes) -> bool:
-        """Run encoded launches in turn. False, with the rest not run, if one is refused."""
+        """Run encoded launches in turn. If one is refused, skip the rest and return False."""
         return bool(self._run(self._shared, launches, len(launches) // 8) != REFUSED)
 
 
 def _stop(shared: torch.Tensor, helpers: list[threading.Thread], owner: int) -> None:
-    if os.getpid() != owner:  # a forked child has the pipe but not the helpers
+    if os.getpid() != owner:  # A forked child has the pipe but not the threads.
         return
     shared[STOPPING] = 1
     os.write(int(shared[WAKE_WRITER]), bytes(len(helpers)))

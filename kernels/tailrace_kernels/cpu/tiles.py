@@ -1,4 +1,4 @@
-"""The inner loops of the matrix product and of attention: a tile of sums, held in registers.
+"""The inner loop of the matrix product: a tile of sums, held in registers.
 
 Each sum adds its terms in one fixed order, whatever the tile's shape. That is what makes the back end
 batch-invariant. The left operand is always laid out `[depth / 16, rows, 16]`.
@@ -11,23 +11,23 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from tailrace_kernels.cpu.machine import WIDE_TILE
 from tailrace_kernels.cpu.pointers import (
     BYTE,
     INT32,
     INT64,
     Bytes,
     Floats,
-    Int64s,
     intrinsic,
     numba_types,
     prefetch,
+    prefetch_near,
 )
 from tailrace_kernels.cpu.vectors import (
     FLOAT,
     LANES,
     VectorType,
     broadcast,
-    load,
     load_vector,
     multiply_add,
     shuffle,
@@ -37,7 +37,8 @@ from tailrace_kernels.cpu.weights import BFLOAT16, FLOAT16, FORMATS, INT8
 
 CACHE_LINE = 64
 SQUARE = LANES * LANES
-BLOCKS_AHEAD = 4
+MOST_STREAMS = 8
+NEAR_BYTES = 1024
 
 
 def _tile_type(rows: Any, columns: Any) -> Any:
@@ -48,16 +49,6 @@ def _tile_type(rows: Any, columns: Any) -> Any:
 def _zero_tile(typing_context: Any, rows: Any, columns: Any) -> Any:
     tile = _tile_type(rows, columns)
     return tile(rows, columns), lambda context, builder, signature, values: context.get_constant_null(tile)
-
-
-@intrinsic(prefer_literal=True)
-def _load_tile(typing_context: Any, pointer: Any, rows: Any, columns: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        width = columns.literal_value
-        starts = [builder.gep(values[0], [INT64(row * width)]) for row in range(rows.literal_value)]
-        return cgutils.pack_array(builder, [load_vector(builder, start, FLOAT, width) for start in starts])
-
-    return _tile_type(rows, columns)(pointer, rows, columns), emit
 
 
 @intrinsic
@@ -84,12 +75,19 @@ def _add_outer_product(typing_context: Any, tile: Any, left: Any, right: Any) ->
 
 
 @intrinsic
-def _add_tiles(typing_context: Any, one: Any, other: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        pairs = zip(*(cgutils.unpack_tuple(builder, tile) for tile in values), strict=True)
-        return cgutils.pack_array(builder, [builder.fadd(*pair) for pair in pairs])
+def transpose_square(typing_context: Any, source: Any, target: Any) -> Any:
+    """Interleaving the first eight rows with the last eight, four times over, transposes 16 by 16."""
 
-    return one(one, other), emit
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        sources, targets = ([builder.gep(at, [INT64(n * LANES)]) for n in range(LANES)] for at in values)
+        rows, half = [load_vector(builder, pointer, FLOAT, LANES) for pointer in sources], LANES // 2
+        orders = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
+        for _ in range(4):
+            rows = [shuffle(builder, rows[n], rows[n + half], order) for n in range(half) for order in orders]
+        for pointer, row in zip(targets, rows, strict=True):
+            store_vector(builder, pointer, row)
+
+    return types.void(source, target), emit
 
 
 def _widen(builder: Any, pointer: Any, weight_format: int, columns: int) -> Any:
@@ -127,7 +125,7 @@ def _load_weights(
 def product_tile(rows: int, tile_rows: int, columns: int, weight_format: int) -> Callable[..., int]:
     """Multiply `rows` rows by two panels, into `[rows, 2 * columns]`.
 
-    Meanwhile prefetch `ahead_bytes` of each of two panels at `ahead`, so that memory and arithmetic overlap.
+    It also prefetches `ahead_bytes` of each of two panels at `ahead`, so that memory and arithmetic overlap.
     """
     # A few rows need both panels' sums to hide FMA latency. More would leave no registers for the weights.
     together = 2 if 3 * rows <= tile_rows else 1
@@ -135,23 +133,36 @@ def product_tile(rows: int, tile_rows: int, columns: int, weight_format: int) ->
     line_bytes = columns * next(dtype.itemsize for dtype, code in FORMATS.items() if code == weight_format)
     # A short tile waits on memory, which does better with a steady trickle of prefetches than with bursts.
     run = LANES if rows == tile_rows else max(1, CACHE_LINE // line_bytes)
-    prefetches = run * line_bytes // CACHE_LINE
+    prefetches = together * run * line_bytes // CACHE_LINE
+    # Memory serves several sequential streams faster than one, which matters until the arithmetic hides it.
+    # Even streams divide the first panel, and odd streams the second.
+    is_medium = together == 1 and 3 * rows <= 2 * tile_rows
+    streams = min(MOST_STREAMS, LANES * line_bytes // CACHE_LINE) if is_medium else together
+    # A full wide tile reads its operands from the L2 cache faster than the processor fetches them unasked.
+    near_lines = line_bytes // CACHE_LINE if (rows, columns) == WIDE_TILE else 0
 
     def product(
         x: Floats, depth: int, weights: Bytes, panel_bytes: int, out: Floats, ahead: Bytes, ahead_bytes: int
     ) -> int:
         step = ahead_bytes * CACHE_LINE // (depth * line_bytes)
+        upcoming, stream_bytes = ahead, 2 * ahead_bytes // streams
         for panel in range(2 // together):
             sums = _zero_tile(rows, width)
-            left, right, upcoming = x, weights + panel * panel_bytes, ahead + panel * panel_bytes
+            left, right = x, weights + panel * panel_bytes
+            if streams == 1:
+                upcoming = ahead + panel * panel_bytes
             for _ in range(depth // LANES):
                 for index in range(LANES // run):
-                    for _ in range(prefetches):
-                        prefetch(upcoming)
-                        if together == 2:
-                            prefetch(upcoming + panel_bytes)
-                        upcoming = upcoming + step
+                    for turn in range(prefetches):
+                        stream = (index * prefetches + turn) % streams
+                        prefetch(upcoming + (stream % 2 * panel_bytes + stream // 2 * stream_bytes))
+                        if stream == streams - 1:
+                            upcoming = upcoming + step
                     for k in range(run):
+                        for each in range(near_lines):
+                            prefetch_near(right + (k * line_bytes + each * CACHE_LINE + NEAR_BYTES))
+                        if near_lines > 1 and k < rows:
+                            prefetch_near(left + (tile_rows + k) * LANES)
                         line = _load_weights(
                             right + k * line_bytes, panel_bytes, weight_format, columns, together
                         )
@@ -162,53 +173,3 @@ def product_tile(rows: int, tile_rows: int, columns: int, weight_format: int) ->
         return 0
 
     return product
-
-
-def score_tile(rows: int) -> Callable[..., int]:
-    """Queries `[slices, rows, 16]` times the keys at `cache + offsets[block]`, into `[blocks, rows, 16]`.
-
-    Each slice is summed by itself, which rounds less. Some models' scores are huge and nearly equal.
-    """
-
-    def scores(
-        queries: Floats, stride: int, slices: int, cache: Floats, offsets: Int64s, positions: int, out: Floats
-    ) -> int:
-        for block in range((positions + LANES - 1) // LANES):
-            left, keys, ahead = queries, cache + offsets[block], cache + offsets[block + BLOCKS_AHEAD]
-            cells = out + block * stride
-            for index in range(slices):
-                sums = _zero_tile(rows, LANES)
-                for k in range(LANES):
-                    prefetch(ahead + k * LANES)
-                    sums = _add_outer_product(sums, left + k, load(keys + k * LANES))
-                if index:
-                    sums = _add_tiles(sums, _load_tile(cells, rows, LANES))
-                _store_tile(cells, LANES, sums)
-                left, keys, ahead = left + stride, keys + SQUARE, ahead + SQUARE
-        return 0
-
-    return scores
-
-
-def value_tile(rows: int) -> Callable[..., int]:
-    """Add weights `[blocks, rows, 16]` times exactly `positions` values to `[slices, rows, 16]`."""
-
-    def values(
-        weights: Floats, stride: int, slices: int, cache: Floats, offsets: Int64s, positions: int, out: Floats
-    ) -> int:
-        whole = positions // LANES
-        for index in range(slices):
-            sums = _load_tile(out + index * stride, rows, LANES)
-            left, base = weights, cache + index * SQUARE
-            for block in range(whole):
-                right, ahead = base + offsets[block], base + offsets[block + BLOCKS_AHEAD]
-                for k in range(LANES):
-                    prefetch(ahead + k * LANES)
-                    sums = _add_outer_product(sums, left + k, load(right + k * LANES))
-                left = left + stride
-            for k in range(positions - whole * LANES):
-                sums = _add_outer_product(sums, left + k, load(base + (offsets[whole] + k * LANES)))
-            _store_tile(out + index * stride, LANES, sums)
-        return 0
-
-    return values

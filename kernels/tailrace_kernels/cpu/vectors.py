@@ -69,7 +69,7 @@ def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def _operands(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
-    """The arguments, with each number made a vector."""
+    """The arguments, with each scalar broadcast to a vector."""
     return [
         broadcast(builder, context.cast(builder, value, kind, types.float32))
         if isinstance(kind, types.Number)
@@ -123,7 +123,7 @@ def where(typing_context: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
 
 @intrinsic
 def maximum(typing_context: Any, new: Any, old: Any) -> Any:
-    """The larger lanes. A NaN in `new` is passed over."""
+    """The lane-wise maximum, which ignores a NaN in `new`."""
 
     def emit(builder: Any, new: Any, old: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">", new, old), new, old)
@@ -248,6 +248,13 @@ def silu(x: Vector) -> Vector:
 
 
 @inlined
+def sigmoid(x: Vector) -> Vector:
+    negative = x < 0.0
+    small = exp_of_nonpositive(where(negative, x, x * -1.0))
+    return where(negative, small, 1.0) / (small + 1.0)
+
+
+@inlined
 def tanh(x: Vector) -> Vector:
     negative = x < 0.0
     small = exp_of_nonpositive(where(negative, x, x * -1.0) * 2.0)
@@ -256,7 +263,7 @@ def tanh(x: Vector) -> Vector:
 
 @inlined
 def gelu(x: Vector, kind: int) -> Vector:
-    """`x` times a distribution function, from the share of it that lies beyond `|x|`."""
+    """`x` times the normal CDF, or its tanh approximation, computed from the tail beyond `|x|`."""
     negative = x < 0.0
     size = where(negative, x * -1.0, x)
     if kind == TANH_GELU:

@@ -1,5 +1,6 @@
 """Checks of the operations on a KV cache. None depends on how a back end lays out a block."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,10 +8,10 @@ import torch
 from torch import Tensor
 
 from tailrace_kernels.interface import HeadNorms, Kernels, RaggedBatch
-from tailrace_kernels.self_check.bench import Bench
+from tailrace_kernels.self_check.harness import Harness
 
 LONG_CONTEXT = 2500
-"""Enough for several splits of some hundreds of tokens."""
+"""A context this long spans several of Triton's splits."""
 
 _LONGEST_WINDOW = 4096  # A context is made to pass any window up to this one.
 _CHUNK = 70  # This is more than a tile of queries.
@@ -22,21 +23,58 @@ _FP8_STEP = 0.125  # Two nearly equal values may round to neighbouring FP8 value
 class Cache:
     kv_heads: int
     head_size: int
+    value_size: int
     dtype: torch.dtype
 
     def __str__(self) -> str:
-        return f"{self.kv_heads} KV heads of {self.head_size} in {str(self.dtype).removeprefix('torch.')}"
+        sizes = f"{self.head_size}" + f" and {self.value_size}" * (self.value_size != self.head_size)
+        return f"{self.kv_heads} KV heads of {sizes} in {str(self.dtype).removeprefix('torch.')}"
 
-    def allocate(self, kernels: Kernels, blocks: int, layers: int = 1) -> Tensor:
-        """Every bit is set, which is a NaN in each type, and no slot that was never written may be read."""
-        exact = self.dtype == kernels.dtype
-        kv = kernels.allocate_kv(layers, blocks, self.kv_heads, self.head_size, exact=exact)
-        kv.view(torch.uint8).fill_(255)
-        return kv
+    @property
+    def width(self) -> int:
+        """The elements of one token's keys and values."""
+        return self.kv_heads * (self.head_size + self.value_size)
+
+    @property
+    def query_size(self) -> int:
+        return self.head_size
+
+    def store(self, kernels: Kernels, qkv: Tensor, layer_kv: Tensor, slots: Tensor) -> None:
+        kernels.store_kv(qkv, self.head_size, layer_kv, slots, self.value_size)
+
+    def allocate(self, kernels: Kernels, blocks: int) -> Tensor:
+        """The cache of one layer."""
+        sizes, exact = (self.kv_heads, self.head_size, self.value_size), self.dtype == kernels.dtype
+        return _full_of_nan(kernels.allocate_kv(1, blocks, *sizes, exact=exact)[0])
+
+
+class LatentCache(Cache):
+    """It has one head. `head_size` is the latent's size, and `value_size` the rotary key's."""
+
+    def __str__(self) -> str:
+        return (
+            f"latents of {self.head_size} and {self.value_size} in {str(self.dtype).removeprefix('torch.')}"
+        )
+
+    @property
+    def query_size(self) -> int:
+        return self.width
+
+    def store(self, kernels: Kernels, qkv: Tensor, layer_kv: Tensor, slots: Tensor) -> None:
+        kernels.latent.store(qkv[:, : self.head_size], qkv[:, self.head_size :], layer_kv, slots)
+
+    def allocate(self, kernels: Kernels, blocks: int) -> Tensor:
+        return _full_of_nan(kernels.latent.allocate(1, blocks, self.head_size, self.value_size)[0])
+
+
+def _full_of_nan(cache: Tensor) -> Tensor:
+    """Every bit is set, which is NaN in each type, so that reading an unwritten slot shows."""
+    cache.view(torch.uint8).fill_(255)
+    return cache
 
 
 class _Sequences:
-    """Sequences whose blocks are scattered over a cache. Block 0 is none of theirs."""
+    """Sequences whose blocks are scattered over a cache. None of them uses block 0."""
 
     def __init__(self, lengths: Sequence[int], block_size: int) -> None:
         self.lengths, self._block_size = lengths, block_size
@@ -48,7 +86,7 @@ class _Sequences:
         )
 
     def batch(self, queries: dict[int, int]) -> RaggedBatch:
-        """A step over the last so many tokens of each of these sequences."""
+        """A step over the last `queries[row]` tokens of each listed sequence."""
         rows, counts = torch.tensor(list(queries)), torch.tensor(list(queries.values()))
         lengths = [self.lengths[row] for row in queries]
         positions = torch.cat([torch.arange(self.lengths[row])[-count:] for row, count in queries.items()])
@@ -70,35 +108,36 @@ class _Sequences:
 
 @dataclass(frozen=True)
 class Attention:
-    """It also checks that `store_kv` writes what attention reads."""
+    """Checks attention, and with it that `store_kv` writes what attention reads."""
 
     cache: Cache
     heads: int
     scale: float
-    window: int
-    causal: bool
-    softcap: float
+    window: int = 0
+    causal: bool = True
+    softcap: float = 0.0
+    sinks: bool = False
 
     def __str__(self) -> str:
         extras = [f"window {self.window}"] * bool(self.window) + ["not causal"] * (not self.causal)
-        extras += [f"soft cap {self.softcap}"] * bool(self.softcap)
+        extras += [f"soft cap {self.softcap}"] * bool(self.softcap) + ["sinks"] * self.sinks
         return f"attention ({', '.join([f'{self.heads} heads', str(self.cache), *extras])})"
 
-    def run(self, bench: Bench) -> None:
-        cache, size = self.cache, self.cache.head_size
+    def run(self, harness: Harness) -> None:
+        cache, size = self.cache, self.cache.query_size
         longest = max(LONG_CONTEXT, self.window + _CHUNK if self.window <= _LONGEST_WINDOW else 0)
         lengths = longest, _SHORT_CONTEXT, LONG_CONTEXT // 4, 1
         # Keys and values are ones that the cache holds exactly, so an FP8 cache needs no wider tolerance.
-        contents = bench.normal(sum(lengths), 2 * cache.kv_heads * size).to(cache.dtype).float()
+        contents = harness.normal(sum(lengths), cache.width).to(cache.dtype).float()
         # Scores spread enough for a wrong scale or cap to show, but not so much that a few keys decide.
         spread = min(max(1.0, self.softcap / 12), 4.0) / (self.scale * size**0.5)
-        queries = bench.normal(len(lengths), _CHUNK, self.heads, size, spread=spread)
+        queries = harness.normal(len(lengths), _CHUNK, self.heads, size, spread=spread)
 
-        ours, theirs = (_Sequences(lengths, each.block_size) for each in (bench.kernels, bench.reference))
-        kv = cache.allocate(bench.kernels, ours.blocks)[0]
-        bench.kernels.store_kv(bench.activations(contents), size, kv, bench.on_device(ours.whole()).slots)
-        plain_kv = cache.allocate(bench.reference, theirs.blocks)[0]
-        bench.reference.store_kv(contents, size, plain_kv, theirs.whole().slots)
+        ours, theirs = (_Sequences(lengths, each.block_size) for each in (harness.kernels, harness.reference))
+        kv = cache.allocate(harness.kernels, ours.blocks)
+        cache.store(harness.kernels, harness.activations(contents), kv, harness.on_device(ours.whole()).slots)
+        plain_kv = cache.allocate(harness.reference, theirs.blocks)
+        cache.store(harness.reference, contents, plain_kv, theirs.whole().slots)
 
         steps = {
             "a mixed step": {1: _SHORT_CONTEXT, 0: _CHUNK, 2: 1, 3: 1},
@@ -109,17 +148,30 @@ class Attention:
         last_tokens: dict[int, tuple[str, Tensor]] = {}
         for step, counts in steps.items():
             given = torch.cat([queries[row, -count:] for row, count in counts.items()])
-            batch = bench.on_device(ours.batch(counts))
-            found = self._attend(bench.kernels, bench.activations(given), kv, batch)
-            expected = self._attend(bench.reference, given, plain_kv, theirs.batch(counts))
-            bench.expect_close(f"the result of {step}", found, expected)
+            batch = harness.on_device(ours.batch(counts))
+            found = self._attend(harness.kernels, harness.activations(given), kv, batch)
+            expected = self._attend(harness.reference, given, plain_kv, theirs.batch(counts))
+            harness.expect_close(f"the result of {step}", found, expected)
             for row, results in zip(counts, torch.split(found, list(counts.values())), strict=True):
                 earlier_step, earlier = last_tokens.setdefault(row, (step, results[-1]))
-                bench.expect_invariant(f"in {earlier_step} and in {step}", earlier, results[-1])
+                harness.expect_invariant(f"in {earlier_step} and in {step}", earlier, results[-1])
 
     def _attend(self, kernels: Kernels, queries: Tensor, kv: Tensor, batch: RaggedBatch) -> Tensor:
+        if isinstance(self.cache, LatentCache):
+            size = self.cache.head_size
+            return kernels.latent.attention(queries[..., :size], queries[..., size:], kv, batch, self.scale)
+        # Some of these sinks outweigh a short context, and some a long one.
+        sinks = torch.linspace(8, -2, self.heads).to(kernels.device) if self.sinks else None
         return kernels.attention(
-            queries, kv, batch, self.scale, window=self.window, causal=self.causal, softcap=self.softcap
+            queries,
+            kv,
+            batch,
+            self.scale,
+            window=self.window,
+            causal=self.causal,
+            softcap=self.softcap,
+            value_size=self.cache.value_size,
+            sinks=sinks,
         )
 
 
@@ -129,62 +181,68 @@ class Store:
 
     cache: Cache
     heads: int
-    rotates: bool
-    norm_epsilon: float | None = None  # None if heads are not normalized
+    rotary_size: int = 0  # 0 for `store_kv`
+    norm_dtype: torch.dtype | None = None  # of the head norms' weights, if there are any
+    norm_epsilon: float = 0.0
+    value_norm: bool = False
 
     def __str__(self) -> str:
-        return f"{'rotate_and_store' if self.rotates else 'store_kv'} ({self.heads} heads, {self.cache})"
+        return f"{'rotate_and_store' if self.rotary_size else 'store_kv'} ({self.heads} heads, {self.cache})"
 
-    def run(self, bench: Bench) -> None:
-        kernels, cache, size = bench.kernels, self.cache, self.cache.head_size
+    def run(self, harness: Harness) -> None:
+        kernels, cache, size = harness.kernels, self.cache, self.cache.head_size
         lengths = kernels.block_size + 3, 1
-        qkv = bench.normal(sum(lengths), (self.heads + 2 * cache.kv_heads) * size, spread=2)
-        angles = torch.rand(max(lengths), size // 2, generator=bench.generator) * 2 * torch.pi
-        cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
-        weights = bench.normal(2, size, spread=0.3, mean=1)
+        qkv = harness.normal(sum(lengths), self.heads * size + cache.width, spread=2)
+        cos_sin = harness.rotary_table(max(lengths), self.rotary_size)
+        weights = harness.normal(2, size, spread=0.3, mean=1)
 
         def store(own: Kernels, kv: Tensor, batch: RaggedBatch) -> Tensor:
-            given, query_weight, key_weight = (
-                values.to(own.device, own.dtype, copy=True) for values in (qkv, *weights)
+            given, norms = qkv.to(own.device, own.dtype, copy=True), None
+            if not self.rotary_size:
+                return own.store_kv(given, size, kv, batch.slots, cache.value_size)
+            if self.norm_dtype:
+                query_weight, key_weight = (
+                    each.to(own.device, self.norm_dtype, copy=True) for each in weights
+                )
+                norms = HeadNorms(query_weight, key_weight, self.norm_epsilon, self.value_norm)
+            return own.rotate_and_store(
+                given, cos_sin.to(own.device), batch.positions, kv, batch.slots, norms, cache.value_size, size
             )
-            if not self.rotates:
-                return own.store_kv(given, size, kv, batch.slots)
-            epsilon = self.norm_epsilon
-            norms = None if epsilon is None else HeadNorms(query_weight, key_weight, epsilon)
-            return own.rotate_and_store(given, cos_sin.to(own.device), kv, batch, norms)
 
-        ours, theirs = (_Sequences(lengths, each.block_size) for each in (kernels, bench.reference))
-        batch, plain_batch = bench.on_device(ours.whole()), theirs.whole()
-        kv, wanted_kv = (cache.allocate(kernels, ours.blocks)[0] for _ in range(2))
-        plain_kv = cache.allocate(bench.reference, theirs.blocks)[0]
-        queries = store(kernels, kv, batch), store(bench.reference, plain_kv, plain_batch)
-        bench.expect_close("the block of queries", *queries)
+        ours, theirs = (_Sequences(lengths, each.block_size) for each in (kernels, harness.reference))
+        batch, plain_batch = harness.on_device(ours.whole()), theirs.whole()
+        kv, wanted_kv = (cache.allocate(kernels, ours.blocks) for _ in range(2))
+        plain_kv = cache.allocate(harness.reference, theirs.blocks)
+        queries = store(kernels, kv, batch), store(harness.reference, plain_kv, plain_batch)
+        harness.expect_close("the block of queries", *queries)
 
-        contents = plain_kv.flatten(0, 1)[plain_batch.slots].flatten(1)
-        kernels.store_kv(bench.activations(contents), size, wanted_kv, batch.slots)
+        stored = plain_kv.flatten(0, 1)[plain_batch.slots]
+        contents = torch.cat([stored[..., :size].flatten(1), stored[..., size:].flatten(1)], dim=1)
+        cache.store(kernels, harness.activations(contents), wanted_kv, batch.slots)
         found, expected = kv.cpu().float(), wanted_kv.cpu().float()
-        bench.expect_equal("the map of unwritten slots", found.isnan(), expected.isnan())
+        harness.expect_equal("the map of unwritten slots", found.isnan(), expected.isnan())
         tolerance = _FP8_STEP if cache.dtype.itemsize == 1 else None
-        bench.expect_close("the cache", found.nan_to_num(), expected.nan_to_num(), tolerance)
+        harness.expect_close("the cache", found.nan_to_num(), expected.nan_to_num(), tolerance)
 
 
 @dataclass(frozen=True)
 class BlockMoves:
-    cache: Cache
-    layers: int
+    block_shape: tuple[int, ...]
+    dtype: torch.dtype
 
     def __str__(self) -> str:
-        return f"gather_blocks and scatter_blocks ({self.layers} layers, {self.cache})"
+        size = math.prod(self.block_shape) * self.dtype.itemsize
+        return f"gather_blocks and scatter_blocks (blocks of {size} bytes)"
 
-    def run(self, bench: Bench) -> None:
-        kernels = bench.kernels
-        kv = self.cache.allocate(kernels, 5, self.layers)
+    def run(self, harness: Harness) -> None:
+        kernels = harness.kernels
+        kv = torch.empty(2, 5, *self.block_shape, dtype=self.dtype, device=kernels.device)
         as_bytes = kv.view(torch.uint8)
         # No type reads bytes below 120 as a NaN, whose bits a copy might change.
-        before = torch.randint(120, as_bytes.shape, generator=bench.generator, dtype=torch.uint8)
+        before = torch.randint(120, as_bytes.shape, generator=harness.generator, dtype=torch.uint8)
         as_bytes.copy_(before)
         sources, targets = torch.tensor([3, 1]), torch.tensor([0, 4])
         dense = kernels.gather_blocks(kv, sources.to(kernels.device))
-        bench.expect_equal("the copy", dense.view(torch.uint8), before[:, sources])
+        harness.expect_equal("the copy", dense.view(torch.uint8), before[:, sources])
         kernels.scatter_blocks(kv, targets.to(kernels.device), dense)
-        bench.expect_equal("the cache", as_bytes, before.index_copy(1, targets, before[:, sources]))
+        harness.expect_equal("the cache", as_bytes, before.index_copy(1, targets, before[:, sources]))

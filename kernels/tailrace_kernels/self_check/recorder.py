@@ -1,22 +1,30 @@
 """Notes which operations a model calls, and in which shapes."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Any, Self
 
 from torch import Tensor
 
-from tailrace_kernels.interface import Fp8Matrix, Gelu, HeadNorms, Kernels, LayerNorm, PackedWeight
-from tailrace_kernels.self_check.bench import Case
-from tailrace_kernels.self_check.kv_cache import Attention, BlockMoves, Cache, Store
-from tailrace_kernels.self_check.products import Embed, Matrix, Product, layout_of
-from tailrace_kernels.self_check.rowwise import Activation, Norm
+from tailrace_kernels.interface import Kernels, LatentKernels
+from tailrace_kernels.interface.experts import ExpertKernels
+from tailrace_kernels.interface.recurrent import RecurrentKernels
+from tailrace_kernels.self_check import recurrent
+from tailrace_kernels.self_check.experts import ExpertCases
+from tailrace_kernels.self_check.harness import Case
+from tailrace_kernels.self_check.kv_cache import Attention, BlockMoves, Cache, LatentCache, Store
+from tailrace_kernels.self_check.linear import Embed, HeadProduct, Product, SampledMatrix, layout_of
+from tailrace_kernels.self_check.rowwise import Activation, Columnwise, Norm, Rotate
+
+CaseFor = Callable[[Any, SimpleNamespace, Any], Case | None]
+"""From an operation's name, its arguments under the protocol's names, and its result, to its case."""
 
 
 class Recorder(ExitStack):
     """Load a model and run a step inside this context. Afterwards, the back end is as it was.
 
-    A method `_on_NAME` is called after each call of the back end's `NAME`, with its result and its arguments.
     An operation that is made of others, such as `add_norm_linear`, is noted as those.
     """
 
@@ -24,8 +32,8 @@ class Recorder(ExitStack):
         super().__init__()
         self._kernels = kernels
         self._cases: dict[Case, None] = {}
-        self._by_layout: dict[object, Matrix] = {}
-        self._matrices: dict[int, Matrix] = {}  # by the `id` of each packed weight of its layout
+        self._by_layout: dict[object, SampledMatrix] = {}
+        self._matrices: dict[int, SampledMatrix] = {}  # by the `id` of each packed weight of that layout
         self._caches: dict[object, Cache] = {}
 
     @property
@@ -33,94 +41,90 @@ class Recorder(ExitStack):
         return list(self._cases)
 
     def __enter__(self) -> Self:
-        for name in (name.removeprefix("_on_") for name in dir(self) if name.startswith("_on_")):
-            setattr(self._kernels, name, self._watched(name))
-            self.callback(delattr, self._kernels, name)
+        self._watch(self._kernels.latent, LatentKernels, _latent_case_for)
+        self._watch(self._kernels, Kernels, self._case_for)
+        self._watch(self._kernels.recurrent, RecurrentKernels, recurrent.case_for)
+        experts, noted = self._kernels.experts, ExpertCases()
+        self._watch(experts, ExpertKernels, noted.case_for)
+        vars(experts)["pack"] = noted.sampling(experts.pack)
         return self
 
-    def _watched(self, name: str) -> Callable[..., Any]:
-        operation, note = getattr(self._kernels, name), getattr(self, f"_on_{name}")
+    def _watch(self, target: object, protocol: type, case_for: CaseFor) -> None:
+        """Note the case, if any, of each call to one of `protocol`'s methods on `target`."""
+        for name, method in inspect.getmembers(protocol, inspect.isfunction):
+            if not name.startswith("_"):
+                setattr(target, name, self._recording(target, method, case_for))
+                self.callback(delattr, target, name)
+
+    def _recording(self, target: object, method: Callable[..., Any], case_for: CaseFor) -> Callable[..., Any]:
+        name, signature = method.__name__, inspect.signature(method)
+        operation = getattr(target, name)
 
         def call(*arguments: Any, **options: Any) -> Any:
             result = operation(*arguments, **options)
-            if case := note(result, *arguments, **options):
+            bound = signature.bind(target, *arguments, **options)
+            bound.apply_defaults()
+            if case := case_for(name, SimpleNamespace(**bound.arguments), result):
                 self._cases[case] = None
             return result
 
         return call
 
-    def _on_pack(self, packed: PackedWeight, weight: Tensor) -> None:
-        self._on_pack_fp8(packed, [weight])
+    def _case_for(self, name: Any, call: SimpleNamespace, result: Any) -> Case | None:
+        match name:
+            case "pack":
+                if (layout := layout_of(call.parts)) not in self._by_layout:
+                    self._by_layout[layout] = SampledMatrix(call.parts, result)
+                self._matrices[id(result)] = self._by_layout[layout]
+            case "embed":
+                return Embed(self._matrices[id(call.table)])
+            case "linear":
+                return Product(name, self._matrices[id(call.weight)], call.bias is not None)
+            case "logits":
+                return Product(name, self._matrices[id(call.weight)])
+            case "rms_norm" | "add_rms_norm":
+                return Norm(name, call.weight.shape, call.weight.dtype, call.epsilon)
+            case "layer_norm" | "add_layer_norm":
+                return Norm(name, call.norm.weight.shape, call.norm.weight.dtype, call.norm.epsilon)
+            case "activate":
+                times_width = 0 if call.times is None else call.times.shape[1]
+                return Activation(call.kind, call.x.shape[1], call.x.dtype, times_width)
+            case "gated_silu":
+                return Activation(name, call.gate_up.shape[1], result.dtype)
+            case "add" | "scale" | "select_columns":
+                return Columnwise(name, call.x.shape[1], call.x.dtype)
+            case "rotate":
+                return Rotate(*result.shape[1:])
+            case "allocate_kv":
+                cache = Cache(call.kv_heads, call.head_size, call.value_size or call.head_size, result.dtype)
+                self._caches[result.shape[2:], result.dtype, cache.head_size, cache.value_size] = cache
+                if not call.exact:  # An exact cache is scratch memory, whose blocks are never moved.
+                    return BlockMoves(result.shape[2:], result.dtype)
+            case "rotate_and_store":
+                norms = call.norms
+                normed = (norms.query_weight.dtype, norms.epsilon, norms.values) if norms else ()
+                return Store(self._cache(call, result), result.shape[1], call.cos_sin.shape[1], *normed)
+            case "store_kv":
+                return Store(self._cache(call, result), result.shape[1])
+            case "attention":
+                cache, heads = self._cache(call, call.queries), call.queries.shape[1]
+                return Attention(
+                    cache, heads, call.scale, call.window, call.causal, call.softcap, call.sinks is not None
+                )
+        return None
 
-    def _on_pack_fp8(self, packed: PackedWeight, parts: Sequence[Fp8Matrix | Tensor]) -> None:
-        if (layout := layout_of(parts)) not in self._by_layout:
-            self._by_layout[layout] = Matrix(parts, packed)
-        self._matrices[id(packed)] = self._by_layout[layout]
+    def _cache(self, call: SimpleNamespace, queries: Tensor) -> Cache:
+        sizes = queries.shape[2], call.value_size or queries.shape[2]
+        return self._caches[call.layer_kv.shape[1:], call.layer_kv.dtype, *sizes]
 
-    def _on_embed(self, _: Tensor, token_ids: Tensor, table: PackedWeight) -> Case:
-        return Embed(self._matrices[id(table)])
 
-    def _on_linear(self, _: Tensor, x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Case:
-        return Product("linear", self._matrices[id(weight)], bias is not None)
-
-    def _on_logits(self, _: Tensor, x: Tensor, weight: PackedWeight) -> Case:
-        return Product("logits", self._matrices[id(weight)])
-
-    def _on_rms_norm(self, _: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> Case:
-        return Norm("rms_norm", len(weight), epsilon)
-
-    def _on_add_rms_norm(
-        self, _: Tensor, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float
-    ) -> Case:
-        return Norm("add_rms_norm", len(weight), epsilon)
-
-    def _on_layer_norm(self, _: Tensor, x: Tensor, norm: LayerNorm) -> Case:
-        return Norm("layer_norm", len(norm.weight), norm.epsilon)
-
-    def _on_add_layer_norm(self, _: Tensor, x: Tensor, residual: Tensor, norm: LayerNorm) -> Case:
-        return Norm("add_layer_norm", len(norm.weight), norm.epsilon)
-
-    def _on_gelu(self, _: Tensor, x: Tensor, kind: Gelu = "gelu") -> Case:
-        return Activation(kind, x.shape[1])
-
-    def _on_gated_silu(self, _: Tensor, gate_up: Tensor) -> Case:
-        return Activation("gated_silu", gate_up.shape[1])
-
-    def _on_allocate_kv(
-        self, kv: Tensor, layers: int, blocks: int, kv_heads: int, head_size: int, *, exact: bool = False
-    ) -> Case | None:
-        cache = self._caches[kv.shape[2:], kv.dtype] = Cache(kv_heads, head_size, kv.dtype)
-        return None if exact else BlockMoves(cache, layers)  # An exact cache is scratch, and is never moved.
-
-    def _on_rotate_and_store(
-        self,
-        queries: Tensor,
-        qkv: Tensor,
-        cos_sin: Tensor,
-        layer_kv: Tensor,
-        batch: object,
-        norms: HeadNorms | None = None,
-    ) -> Case:
-        return Store(self._cache(layer_kv), queries.shape[1], True, norms.epsilon if norms else None)
-
-    def _on_store_kv(
-        self, queries: Tensor, qkv: Tensor, head_size: int, layer_kv: Tensor, slots: Tensor
-    ) -> Case:
-        return Store(self._cache(layer_kv), queries.shape[1], False)
-
-    def _on_attention(
-        self,
-        _: Tensor,
-        queries: Tensor,
-        layer_kv: Tensor,
-        batch: object,
-        scale: float,
-        *,
-        window: int = 0,
-        causal: bool = True,
-        softcap: float = 0.0,
-    ) -> Case:
-        return Attention(self._cache(layer_kv), queries.shape[1], scale, window, causal, softcap)
-
-    def _cache(self, layer_kv: Tensor) -> Cache:
-        return self._caches[layer_kv.shape[1:], layer_kv.dtype]
+def _latent_case_for(name: str, call: SimpleNamespace, result: Any) -> Case | None:
+    match name:
+        case "allocate":
+            return BlockMoves(result.shape[2:], result.dtype)
+        case "attention":
+            (_, heads, size), rotary_size = call.queries.shape, call.rotary_queries.shape[2]
+            return Attention(LatentCache(1, size, rotary_size, call.layer_kv.dtype), heads, call.scale)
+        case "pack_heads":
+            return HeadProduct(*call.weights.shape)
+    return None

@@ -2,7 +2,3 @@
 
 Every launch passes `enable_fp_fusion`, because Triton's default is changing and it warns if left to choose.
 """
-
-from tailrace_kernels.triton.backend import TritonKernels
-
-__all__ = ["TritonKernels"]

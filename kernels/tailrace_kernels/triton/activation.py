@@ -1,26 +1,29 @@
-"""The activations of a feed-forward layer."""
+"""The activations of feed-forward layers and gates."""
 
 import torch
 import triton
 import triton.language as tl
 
+from tailrace_kernels.interface import Activation
+from tailrace_kernels.triton.alignment import strided_rows
+
 _COLUMN_TILE = 1024
 
 
-def gated_silu(gate_up: torch.Tensor) -> torch.Tensor:
-    tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
-    output = gate_up.new_empty(tokens, width)
-    grid = (tokens, triton.cdiv(width, _COLUMN_TILE))
-    _gated_silu_kernel[grid](
-        gate_up.contiguous(), output, WIDTH=width, COLUMN_TILE=_COLUMN_TILE, enable_fp_fusion=True
-    )
-    return output
-
-
-def gelu(x: torch.Tensor, *, tanh: bool) -> torch.Tensor:
-    (tokens, width), output = x.shape, x.new_empty(x.shape)
-    _gelu_kernel[(tokens, triton.cdiv(width, _COLUMN_TILE))](
-        x.contiguous(), output, WIDTH=width, COLUMN_TILE=_COLUMN_TILE, TANH=tanh, enable_fp_fusion=True
+def activate(x: torch.Tensor, kind: Activation, times: torch.Tensor | None) -> torch.Tensor:
+    tokens, width = (x if times is None else times).shape
+    if x.shape not in ((tokens, width), (tokens, 1)):
+        raise ValueError(f"activations of shape {list(x.shape)} cannot multiply {[tokens, width]}")
+    output = x.new_empty(tokens, width)
+    _activate_kernel[(tokens, triton.cdiv(width, _COLUMN_TILE))](
+        *strided_rows(x),
+        *((None, None) if times is None else strided_rows(times)),
+        output,
+        KIND=kind,
+        BROADCAST=x.shape[1] < width,
+        WIDTH=width,
+        COLUMN_TILE=_COLUMN_TILE,
+        enable_fp_fusion=True,
     )
     return output
 
@@ -32,27 +35,48 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gelu_kernel(
-    source: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, COLUMN_TILE: tl.constexpr, TANH: tl.constexpr
-) -> None:
-    columns = tl.program_id(1) * COLUMN_TILE + tl.arange(0, COLUMN_TILE)
-    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    x = tl.load(source + offsets, mask=columns < WIDTH, other=0.0).to(tl.float32)
-    # The constants are the square roots of 2 / pi and of 1 / 2.
-    curve = tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)) if TANH else tl.erf(0.7071067811865476 * x)
-    tl.store(output + offsets, 0.5 * x * (1.0 + curve), mask=columns < WIDTH)
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    decay = tl.exp(-tl.abs(x))  # cannot overflow, unlike exp(-x)
+    return tl.where(x < 0, decay, 1.0) / (1.0 + decay)
 
 
 @triton.jit
-def _gated_silu_kernel(
-    gate_up: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, COLUMN_TILE: tl.constexpr
+def activation(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """The GELUs' constants are the square roots of 1 / 2 and of 2 / pi."""
+    if KIND == "gelu":
+        x = 0.5 * x * (1.0 + tl.erf(0.7071067811865476 * x))
+    elif KIND == "gelu_tanh":
+        x = 0.5 * x * (1.0 + tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))
+    elif KIND == "silu":
+        x = x * sigmoid(x)
+    elif KIND == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif KIND == "sigmoid":
+        x = sigmoid(x)
+    elif KIND == "tanh":
+        x = tanh(x)
+    else:
+        tl.static_assert(KIND == "identity")
+    return x
+
+
+@triton.jit
+def _activate_kernel(
+    source: tl.tensor,
+    source_stride: tl.tensor,
+    times: tl.tensor | None,
+    times_stride: tl.tensor | None,
+    output: tl.tensor,
+    KIND: tl.constexpr,
+    BROADCAST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMN_TILE: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMN_TILE + tl.arange(0, COLUMN_TILE)
-    inside = columns < WIDTH
-    gates = gate_up + token * (2 * WIDTH) + columns
-    gate = tl.load(gates, mask=inside, other=0.0).to(tl.float32)
-    up = tl.load(gates + WIDTH, mask=inside, other=0.0).to(tl.float32)
-    decay = tl.exp(-tl.abs(gate))  # cannot overflow, unlike exp(-gate)
-    sigmoid = tl.where(gate < 0, decay, 1.0) / (1.0 + decay)
-    tl.store(output + token * WIDTH + columns, gate * sigmoid * up, mask=inside)
+    inside, row = columns < WIDTH, source + token * source_stride
+    x = tl.load(row) if BROADCAST else tl.load(row + columns, mask=inside, other=0.0)
+    result = activation(x.to(tl.float32), KIND)
+    if times is not None:
+        result *= tl.load(times + token * times_stride + columns, mask=inside, other=0.0).to(tl.float32)
+    tl.store(output + token * WIDTH + columns, result, mask=inside)

@@ -1,6 +1,6 @@
 """Chooses tiles, splits and grids for paged attention.
 
-Every step makes the same three launches, and a model has one build of each: a plan, the attention itself, and
+Every step makes the same three launches, each compiled once for a model: a plan, the attention itself, and
 a merge of the splits that the plan spread over several programs. The plan is made on the device, so a CUDA
 graph that was captured with one batch balances any other, and an empty sequence costs no program.
 """
@@ -15,13 +15,14 @@ from torch import Tensor
 
 from tailrace_kernels.interface import RaggedBatch
 from tailrace_kernels.triton import fp8
+from tailrace_kernels.triton.alignment import dense
 from tailrace_kernels.triton.attention_kernels import attention_kernel, merge_splits_kernel
 from tailrace_kernels.triton.attention_plan import plan_attention_kernel, plan_length
 from tailrace_kernels.triton.gpu import Gpu
+from tailrace_kernels.triton.kv_blocks import BLOCK_SIZE, BlockShape
 
-LARGEST_HEAD_SIZE = 256
-_SMALLEST_TILE = 16  # of `tl.dot`, in every dimension
-_SHARES_PER_PROCESSOR = 4  # A context is spread if one KV head of it is more than such a share of the step.
+_SMALLEST_TILE = 16  # `tl.dot` needs this much in every dimension.
+_SHARES_PER_PROCESSOR = 4  # `plan_attention_kernel` explains shares.
 _MOST_SCRATCH_BYTES = 64 << 20
 _MERGED_PER_PROGRAM = 512  # This gives each thread one load of 16 bytes.
 _LONGEST_EVENLY_SPLIT_WINDOW = 8192
@@ -41,21 +42,25 @@ class Tiles(NamedTuple):
     rows: int  # (token, query head) pairs that share a KV head
     keys: int
     warps: int
-    stages: int  # of the loop's pipeline, which spends about half of them on reading the block table
-    programs: int  # that the largest GPU of the kind can hold on one processor
+    stages: int  # The loop's pipeline spends about half of its stages on reading the block table.
+    programs: int  # how many fit on one processor of the largest GPU of the kind
     # Before Hopper, Triton divides a tile among warps by columns if the loop's last product is wider than
     # tall, and the softmax then crosses warps. Summing the weights by a narrow product prevents that.
     sum_by_product: bool = False
 
 
 def choose_tiles(padded_head_size: int, dtype: torch.dtype, gpu: Gpu, *, fp8_kv: bool) -> Tiles:
-    """Sized to fit registers and, except on Hopper, the 99 KiB of shared memory of the smaller GPUs.
+    """Tiles that fit the registers and, except on Hopper, the 99 KiB of shared memory of the smaller GPUs.
 
-    Prefill and decode share these. 64 rows are the fewest for Hopper's `wgmma`, and few enough that a
+    Prefill and decode use the same tiles. 64 rows are the fewest for Hopper's `wgmma`, and few enough that a
     decode's arithmetic, most of it on unused rows, takes less time than its loads.
     """
     if dtype == torch.float32:
         return Tiles(rows=_SMALLEST_TILE, keys=_SMALLEST_TILE, warps=4, stages=1, programs=2)
+    if padded_head_size > 256:
+        return Tiles(
+            rows=16 if fp8_kv else 32, keys=32, warps=8, stages=5 if gpu.is_hopper else 3, programs=1
+        )
     if padded_head_size > 128 and fp8_kv:
         return Tiles(rows=32, keys=32, warps=8, stages=5, programs=1)
     if gpu.is_hopper:
@@ -89,31 +94,38 @@ def most_splits(splits: Splits, context_length: int, window: int) -> int:
 def paged_attention(
     queries: Tensor,
     layer_kv: Tensor,
+    shape: BlockShape,
     batch: RaggedBatch,
     scale: float,
     window: int,
     causal: bool,
     softcap: float,
     gpu: Gpu,
+    sinks: Tensor | None = None,
+    rotary_queries: Tensor | None = None,
 ) -> Tensor:
-    tokens, heads, head_size = queries.shape
-    output = queries.new_empty(tokens, heads * head_size)
+    """With `rotary_queries` the cache is a latent one, which `attention_kernels` describes."""
+    (tokens, heads, _), (kv_heads, head_size, value_size) = queries.shape, shape
+    out_size = value_size if rotary_queries is None else head_size
+    output = queries.new_empty(tokens, heads * out_size)
     if tokens == 0:
         return output
-    _, _, kv_heads, block_size, _ = layer_kv.shape
     sequences, group_size = batch.context_lengths.shape[0], heads // kv_heads
-    padded_head_size = max(triton.next_power_of_2(head_size), _SMALLEST_TILE)
+    padded_head_size, padded_value_size, padded_out_size = (
+        max(triton.next_power_of_2(size), _SMALLEST_TILE) for size in (head_size, value_size, out_size)
+    )
     query_starts, context_lengths = batch.query_starts.contiguous(), batch.context_lengths.contiguous()
     fp8_kv = layer_kv.dtype == fp8.DTYPE
-    cache = layer_kv if gpu.multiplies_fp8 else fp8.as_argument(layer_kv)  # Such a GPU also converts FP8.
-    tiles, splits = choose_tiles(padded_head_size, queries.dtype, gpu, fp8_kv=fp8_kv), choose_splits(window)
+    cache = layer_kv if gpu.multiplies_fp8 else fp8.as_argument(layer_kv)  # Such a GPU converts FP8 too.
+    tiles = choose_tiles(max(padded_head_size, padded_value_size), queries.dtype, gpu, fp8_kv=fp8_kv)
+    splits = choose_splits(window)
 
     # No more than `shares` decodes can each be longer than a share, so scratch does not grow with the batch.
     shares = math.ceil(_SHARES_PER_PROCESSOR * gpu.processors / kv_heads)
     splits_each = most_splits(splits, batch.max_context_length, window)
-    most_slots = min(shares * splits_each, _MOST_SCRATCH_BYTES // (heads * head_size * 4))
+    most_slots = min(shares * splits_each, _MOST_SCRATCH_BYTES // (heads * out_size * 4))
     slots = min(tokens * splits_each, most_slots)
-    partial_values = queries.new_empty(slots, heads, head_size, dtype=torch.float32)
+    partial_values = queries.new_empty(slots, heads, out_size, dtype=torch.float32)
     partial_sums = queries.new_empty(slots, heads, 2, dtype=torch.float32)
     plan = queries.new_empty(plan_length(sequences), dtype=torch.int32)
     planned = {
@@ -137,7 +149,9 @@ def paged_attention(
     )
     most_tasks = (tokens * group_size // tiles.rows + sequences) * splits_each * kv_heads
     attention_kernel[(min(most_tasks, tiles.programs * gpu.processors),)](
-        queries.contiguous(),
+        dense(queries),
+        None if rotary_queries is None else dense(rotary_queries),
+        sinks,
         cache,
         output,
         partial_values,
@@ -153,7 +167,9 @@ def paged_attention(
         scale * math.log2(math.e),
         HEAD_SIZE=head_size,
         PADDED_HEAD_SIZE=padded_head_size,
-        BLOCK_SIZE=block_size,
+        VALUE_SIZE=value_size,
+        PADDED_VALUE_SIZE=padded_value_size,
+        BLOCK_SIZE=BLOCK_SIZE,
         CAUSAL=causal,
         LOG2_CAP=softcap * math.log2(math.e) or None,
         KEY_TILE=tiles.keys,
@@ -164,8 +180,9 @@ def paged_attention(
         maxnreg=255,  # Given no limit, ptxas picks its own and spills to meet it.
         enable_fp_fusion=False,
     )
-    head_tile = _MERGED_PER_PROGRAM // padded_head_size
+    head_tile = _MERGED_PER_PROGRAM // padded_out_size
     merge_splits_kernel[(min(tokens, shares), math.ceil(heads / head_tile))](
+        sinks,
         output,
         partial_values,
         partial_sums,
@@ -173,10 +190,10 @@ def paged_attention(
         query_starts,
         sequences,
         HEADS=heads,
-        HEAD_SIZE=head_size,
-        PADDED_HEAD_SIZE=padded_head_size,
+        VALUE_SIZE=out_size,
+        PADDED_VALUE_SIZE=padded_out_size,
         HEAD_TILE=head_tile,
-        SHRUNK=cache.dtype == torch.int8,
+        RESCALE=cache.dtype == torch.int8,
         maxnreg=128,
         enable_fp_fusion=False,
     )

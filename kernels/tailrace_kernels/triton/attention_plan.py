@@ -1,4 +1,4 @@
-"""Where contexts are split, and which splits of a step get programs of their own.
+"""Plans split-KV attention: where contexts are split, and which splits get programs of their own.
 
 Split `i` has `SPLIT_KEYS + i * SPLIT_GROWTH` keys, so its place depends on nothing in the batch, and the
 number of splits grows with the square root of a context. A program gives the same bits whether it takes one
@@ -47,10 +47,10 @@ def first_key(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def share_of(
+def range_of(
     plan: tl.tensor, sequences: tl.tensor, sequence: tl.tensor, COLUMN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Where a sequence's part of a column starts, and its size."""
+    """The start and length of a sequence's range in one column of the plan."""
     end = plan + 1 + COLUMN * sequences + sequence
     start = tl.load(end - 1, mask=sequence > 0, other=0)
     return start, tl.load(end) - start
@@ -58,7 +58,7 @@ def share_of(
 
 @triton.jit
 def owner_of(plan: tl.tensor, sequences: tl.tensor, index: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
-    """The sequence whose part of a column holds `index`. Unlike a bisection, this waits for memory once."""
+    """The sequence whose range in a column holds `index`. A scan waits for memory less than a bisection."""
     sequence = 0
     for start in range(0, sequences, SEQUENCE_TILE):
         places = start + tl.arange(0, SEQUENCE_TILE)
@@ -86,9 +86,10 @@ def plan_attention_kernel(
     SPLIT_KEYS: tl.constexpr,
     SPLIT_GROWTH: tl.constexpr,
 ) -> None:
-    """One program cuts the step's work into `shares`, and spreads each row tile that is longer than one.
+    """Divide the step's work into equal `shares`. A row tile with more work than one share is spread.
 
-    A sequence may use scratch slots in proportion to its work, so one can never use up another's.
+    Each split of a spread tile is a task of its own, which leaves its partial result in a scratch slot.
+    A sequence may use slots in proportion to its work, so it can never use up another's.
     """
     work = tl.zeros([SEQUENCE_TILE], tl.float32)
     for start in range(0, sequences, SEQUENCE_TILE):

@@ -1,96 +1,111 @@
 """`Kernels` for an NVIDIA GPU, or for the CPU under Triton's interpreter."""
 
-from collections.abc import Sequence
+import functools
+import itertools
+from importlib import import_module
+from typing import cast
 
 import torch
-import triton
 from torch import Tensor
 from torch.nn import functional
 
 from tailrace_kernels.interface import (
-    Fp8Matrix,
-    Gelu,
+    Activation,
     HeadNorms,
     Kernels,
+    KVScales,
+    LatentKernels,
     LayerNorm,
     RaggedBatch,
     SamplingBatch,
     TopLogprobs,
 )
+from tailrace_kernels.interface.experts import ExpertKernels
+from tailrace_kernels.interface.recurrent import RecurrentKernels
 from tailrace_kernels.logit_options import LogitOptions
 from tailrace_kernels.lora import Lora, LoraLimits
-from tailrace_kernels.triton import activation, attention, fp8, logprobs, matmul, rotary, sampling, scaled
-from tailrace_kernels.triton.blocks import gather_blocks, scatter_blocks
-from tailrace_kernels.triton.gpu import Gpu
+from tailrace_kernels.quantization import Fp8Matrix, Matrix, stack_widened
+from tailrace_kernels.triton import (
+    activation,
+    attention,
+    fp8,
+    fp8_matmul,
+    logprobs,
+    matmul,
+    packed,
+    rotary,
+    sampling,
+)
+from tailrace_kernels.triton.gpu import check_support, describe_gpu
+from tailrace_kernels.triton.kv_blocks import BLOCK_SIZE, BlockShape, gather_blocks, scatter_blocks
 from tailrace_kernels.triton.logit_options import process_logits
 from tailrace_kernels.triton.lora import TritonLora
 from tailrace_kernels.triton.norm import normalize
+from tailrace_kernels.triton.packed import PackedMatrix
+from tailrace_kernels.triton.packed_matmul import PackedMatmul, look_up
 
-_OLDEST_CAPABILITY = (8, 0)
-_OLDEST_WITH_FP8 = (8, 9)
-_INTERPRETED_GPU = Gpu(processors=4, is_hopper=True, multiplies_fp8=True)
+_Piece = Tensor | Fp8Matrix | PackedMatrix
+_Weight = _Piece | tuple[_Piece, ...]
+"""A stacked matrix has several pieces only if its parts cannot share one product."""
 
 
 class TritonKernels(Kernels):
-    """No operation waits for the device, and every launch grid follows from shapes and from whether
-    `max_query_length` is 1, so a CUDA graph can capture a step. `Kernels` documents the operations."""
+    """No operation waits for the device, and every launch grid follows from shapes and the batch's
+    `max_context_length`, so a CUDA graph can capture a step. `Kernels` documents the operations."""
 
     name = "triton"
-    block_size = 16
+    block_size = BLOCK_SIZE
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, *, deterministic: bool = False, fp8_kv: bool = False
     ) -> None:
-        _check_support(device, dtype)
+        check_support(device, dtype)
         self.device = device
         self.dtype = dtype
         self._deterministic = deterministic
-        self._matmul = matmul.Matmul()
-        self._kv_dtype = fp8.DTYPE if fp8_kv else dtype
-        self.gpu = _INTERPRETED_GPU
-        if device.type == "cuda":
-            properties = torch.cuda.get_device_properties(device)
-            self.gpu = Gpu(
-                properties.multi_processor_count,
-                is_hopper=properties.major == 9,
-                multiplies_fp8=(properties.major, properties.minor) >= _OLDEST_WITH_FP8,
-            )
-            if device.index is not None:
-                torch.cuda.set_device(device)  # Triton launches on the current device, not the tensors'.
+        self._matmul, self._packed_matmul = matmul.Matmul(), PackedMatmul()
+        self.fp8_kv, self.kv_dtype = fp8_kv, fp8.DTYPE if fp8_kv else dtype
+        self.gpu = describe_gpu(device)
+        if device.type == "cuda" and device.index is not None:
+            torch.cuda.set_device(device)  # Triton launches on the current device, not the tensors'.
 
-    def pack(self, weight: Tensor) -> Tensor:
-        return weight.to(self.device, self.dtype).contiguous()
+    @functools.cached_property
+    def experts(self) -> ExpertKernels:
+        return cast(ExpertKernels, import_module("tailrace_kernels.triton.experts").TritonExperts(self))
 
-    def pack_fp8(self, parts: Sequence[Fp8Matrix | Tensor]) -> Tensor | scaled.Pieces:
-        widen = super().pack_fp8
-        return scaled.pack(parts, self.device, widen) if self.gpu.multiplies_fp8 else widen(parts)
+    @functools.cached_property
+    def recurrent(self) -> RecurrentKernels:
+        return cast(
+            RecurrentKernels, import_module("tailrace_kernels.triton.recurrent").TritonRecurrent(self)
+        )
 
-    def embed(self, token_ids: Tensor, table: Tensor) -> Tensor:
+    @functools.cached_property
+    def latent(self) -> LatentKernels:
+        return cast(LatentKernels, import_module("tailrace_kernels.triton.latent").TritonLatent(self))
+
+    def pack(self, *parts: Matrix) -> _Weight:
+        pieces: list[_Piece] = []
+        for kind, run in itertools.groupby(parts, self._kind_of):
+            if kind is None:
+                pieces.append(stack_widened(list(run)).to(self.device, self.dtype).contiguous())
+            elif isinstance(kind, fp8_matmul.Kind):
+                pieces.append(fp8_matmul.pack(list(run), self.device))
+            else:
+                pieces.append(packed.pack(list(run), self.device, self.dtype))
+        return pieces[0] if len(pieces) == 1 else tuple(pieces)
+
+    def embed(self, token_ids: Tensor, table: _Weight) -> Tensor:
+        if isinstance(table, PackedMatrix):
+            return look_up(token_ids, table, self.dtype)
+        if not isinstance(table, Tensor):
+            raise ValueError("an embedding table must be in one format, and not one that rounds its inputs")
         return functional.embedding(token_ids, table)
 
-    def linear(self, x: Tensor, weight: Tensor | scaled.Pieces, bias: Tensor | None = None) -> Tensor:
-        if isinstance(weight, tuple):
-            return scaled.linear(x, weight, bias, self.dtype, self.gpu, self._matmul, self.linear)
-        if self._deterministic:
-            return self._matmul(x, weight, bias, self.dtype, self.gpu)
-        return functional.linear(x, weight, bias)
+    def linear(self, x: Tensor, weight: _Weight, bias: Tensor | None = None) -> Tensor:
+        return self._multiply(x, weight, bias, self.dtype)
 
-    def logits(self, x: Tensor, weight: Tensor | scaled.Pieces) -> Tensor:
-        if isinstance(weight, tuple):
-            return scaled.linear(
-                x,
-                weight,
-                None,
-                torch.float32,
-                self.gpu,
-                self._matmul,
-                lambda x, plain, _: self.logits(x, plain),
-            )
-        if self._deterministic:
-            return self._matmul(x, weight, None, torch.float32, self.gpu)
-        if x.is_cuda and x.dtype != torch.float32:
-            return torch.mm(x, weight.T, out_dtype=torch.float32)  # torch has this form for CUDA only
-        return functional.linear(x.float(), weight.float())
+    def logits(self, x: Tensor, weight: _Weight) -> Tensor:
+        return self._multiply(x, weight, None, torch.float32)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return normalize(x, None, weight, None, epsilon)
@@ -104,25 +119,37 @@ class TritonKernels(Kernels):
     def add_layer_norm(self, x: Tensor, residual: Tensor, norm: LayerNorm) -> Tensor:
         return normalize(x, residual, *norm)
 
-    def gelu(self, x: Tensor, kind: Gelu = "gelu") -> Tensor:
-        return activation.gelu(x, tanh=kind == "gelu_tanh")
+    def activate(self, x: Tensor, kind: Activation, times: Tensor | None = None) -> Tensor:
+        return activation.activate(x, kind, times)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x.add_(y)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x.mul_(factor)
+
+    def select_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        return x.index_select(1, columns)
 
     def gated_silu(self, gate_up: Tensor) -> Tensor:
-        return activation.gated_silu(gate_up)
+        gate, up = gate_up.tensor_split(2, dim=1)
+        return activation.activate(gate, "silu", up)
 
     def lora(self, limits: LoraLimits) -> Lora:
         return TritonLora(limits, self.device)
 
     def allocate_kv(
-        self, layers: int, blocks: int, kv_heads: int, head_size: int, *, exact: bool = False
+        self,
+        layers: int,
+        blocks: int,
+        kv_heads: int,
+        head_size: int,
+        value_size: int = 0,
+        *,
+        exact: bool = False,
     ) -> Tensor:
-        if head_size % 2 or head_size > attention.LARGEST_HEAD_SIZE:
-            raise ValueError(
-                f"the triton back end needs an even head size of at most {attention.LARGEST_HEAD_SIZE}, "
-                f"not {head_size}; use the reference back end for this model"
-            )
-        shape = (layers, blocks, 2, kv_heads, self.block_size, head_size)
-        return torch.empty(shape, device=self.device, dtype=self.dtype if exact else self._kv_dtype)
+        shape = BlockShape(kv_heads, head_size, value_size or head_size)
+        return shape.allocate(layers, blocks, self.device, self.dtype if exact else self.kv_dtype)
 
     def gather_blocks(self, kv: Tensor, blocks: Tensor) -> Tensor:
         return gather_blocks(kv, blocks)
@@ -134,15 +161,32 @@ class TritonKernels(Kernels):
         self,
         qkv: Tensor,
         cos_sin: Tensor,
+        positions: Tensor,
         layer_kv: Tensor,
-        batch: RaggedBatch,
+        slots: Tensor,
         norms: HeadNorms | None = None,
+        value_size: int = 0,
+        head_size: int = 0,
+        scales: KVScales | None = None,
     ) -> Tensor:
-        rotation = cos_sin.contiguous(), batch.positions.contiguous()
-        return rotary.rotate_and_store(qkv, layer_kv, batch.slots, rotation, norms)
+        shape = BlockShape.of(layer_kv, head_size or cos_sin.shape[1], value_size)
+        return rotary.rotate_and_store(qkv, layer_kv, shape, slots, (cos_sin, positions), norms, scales)
 
-    def store_kv(self, qkv: Tensor, head_size: int, layer_kv: Tensor, slots: Tensor) -> Tensor:
-        return rotary.rotate_and_store(qkv, layer_kv, slots, None, None)
+    def rotate(self, x: Tensor, cos_sin: Tensor, positions: Tensor) -> Tensor:
+        shape = BlockShape(0, cos_sin.shape[1], cos_sin.shape[1])
+        return rotary.rotate_and_store(x, None, shape, None, (cos_sin, positions), None)
+
+    def store_kv(
+        self,
+        qkv: Tensor,
+        head_size: int,
+        layer_kv: Tensor,
+        slots: Tensor,
+        value_size: int = 0,
+        scales: KVScales | None = None,
+    ) -> Tensor:
+        shape = BlockShape.of(layer_kv, head_size, value_size)
+        return rotary.rotate_and_store(qkv, layer_kv, shape, slots, None, None, scales)
 
     def attention(
         self,
@@ -154,8 +198,13 @@ class TritonKernels(Kernels):
         window: int = 0,
         causal: bool = True,
         softcap: float = 0.0,
+        value_size: int = 0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        return attention.paged_attention(queries, layer_kv, batch, scale, window, causal, softcap, self.gpu)
+        shape = BlockShape.of(layer_kv, queries.shape[2], value_size)
+        return attention.paged_attention(
+            queries, layer_kv, shape, batch, scale, window, causal, softcap, self.gpu, sinks
+        )
 
     def process_logits(self, logits: Tensor, options: LogitOptions) -> None:
         process_logits(logits, options)
@@ -166,17 +215,25 @@ class TritonKernels(Kernels):
     def top_logprobs(self, logits: Tensor, chosen: Tensor, k: int) -> TopLogprobs:
         return logprobs.top_logprobs(logits, chosen, k)
 
+    def _kind_of(self, part: Matrix) -> fp8_matmul.Kind | packed.Kind | None:
+        return (fp8_matmul.product_kind(part) if self.gpu.multiplies_fp8 else None) or packed.kind_of(part)
 
-def _check_support(device: torch.device, dtype: torch.dtype) -> None:
-    interpreted = triton.knobs.runtime.interpret
-    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        raise ValueError(f"the triton back end computes in bfloat16, float16 or float32, not {dtype}")
-    if device.type == "cpu" and not interpreted:
-        raise ValueError("the triton back end needs a CUDA device, or TRITON_INTERPRET=1 to run on the CPU")
-    if interpreted and dtype == torch.bfloat16:
-        raise ValueError("Triton's interpreter multiplies bfloat16 wrongly; use float16 or float32 with it")
-    if device.type == "cuda" and (found := torch.cuda.get_device_capability(device)) < _OLDEST_CAPABILITY:
-        raise ValueError(
-            f"the triton back end needs compute capability 8.0 or newer, and {device} has "
-            f"{found[0]}.{found[1]}; use the reference back end or the CPU"
-        )
+    def _multiply(self, x: Tensor, weight: _Weight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """`dtype` is the result's. Only `logits`, which has no bias, asks for one wider than `self.dtype`."""
+        if isinstance(weight, tuple):
+            results, end = [], 0
+            for piece in weight:
+                start, end = end, end + piece.shape[0]
+                results.append(self._multiply(x, piece, None if bias is None else bias[start:end], dtype))
+            return torch.cat(results, dim=1) if len(results) > 1 else results[0]
+        if isinstance(weight, PackedMatrix):
+            return self._packed_matmul(x, weight, bias, dtype, self.gpu)
+        if isinstance(weight, Fp8Matrix):
+            return fp8_matmul.multiply(x, weight, bias, dtype, self.gpu, self._matmul)
+        if self._deterministic:
+            return self._matmul(x, weight, bias, dtype, self.gpu)
+        if dtype == x.dtype:
+            return functional.linear(x, weight, bias)
+        if x.is_cuda:
+            return torch.mm(x, weight.T, out_dtype=dtype)  # torch has this form for CUDA only
+        return functional.linear(x.float(), weight.float())

@@ -1,25 +1,28 @@
-"""E4M3 values as bytes, which integer operations convert because sm_80 has no instruction for it."""
+"""Conversions to and from E4M3. They use integer operations, because sm_80 has no instruction for them."""
 
 import torch
 import triton
 import triton.language as tl
 
 DTYPE = torch.float8_e4m3fn
-SHRINKAGE = tl.constexpr(256.0)
-"""float16's exponent has a bias of 8 more. It is cheaper to make up for that in a sum than in each term."""
+DECODE_SCALE = tl.constexpr(256.0)
+"""`decode` leaves int8 values this many times too small, because float16's exponent bias is 8 more.
+
+Scaling a finished sum is cheaper than scaling each of its terms.
+"""
 
 _BITS_OF_LARGEST = tl.constexpr(0x43E00000)  # 448, as float32
 _BITS_OF_SMALLEST_NORMAL = tl.constexpr(0x3C800000)  # 2**-6
 
 
 def as_argument(cache: torch.Tensor) -> torch.Tensor:
-    """A cache in the form that `encode` and `decode` expect a kernel to get it."""
+    """View an FP8 cache as int8, which is how `encode` and `decode` recognize one."""
     return cache.view(torch.int8) if cache.dtype == DTYPE else cache
 
 
 @triton.jit
 def encode(values: tl.tensor, CACHE_TYPE: tl.constexpr) -> tl.tensor:
-    """float32 to what the cache holds. E4M3 rounds to the nearest even, and saturates."""
+    """Convert float32 to the cache's type. E4M3 rounds to the nearest even, and saturates."""
     if tl.int8 == CACHE_TYPE:
         bits = values.to(tl.int32, bitcast=True)
         magnitude = tl.minimum(bits & 0x7FFFFFFF, _BITS_OF_LARGEST)
@@ -32,9 +35,9 @@ def encode(values: tl.tensor, CACHE_TYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode(stored: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """What the cache holds, exactly, as `TYPE`. E4M3 that comes as int8 is divided by `SHRINKAGE`."""
+    """Convert cached values exactly to `TYPE`. E4M3 that comes as int8 is divided by `DECODE_SCALE`."""
     if stored.dtype == tl.int8:
-        # In float16's fields, subnormals included.
+        # Shift the sign, exponent and fraction into float16's fields, which also suits subnormals.
         bits = (stored.to(tl.int16) << 7) & ~0x4000
         stored = bits.to(tl.float16, bitcast=True)
     elif stored.dtype == tl.float8e4nv:

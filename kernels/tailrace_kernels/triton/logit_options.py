@@ -1,4 +1,4 @@
-"""`Kernels.process_logits` in two launches: one for the masks, and one for what names single tokens."""
+"""`Kernels.process_logits` in two launches: one for masks, and one for bans, biases and penalties."""
 
 import numpy as np
 import torch
@@ -6,15 +6,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tailrace_kernels.logit_options import ABSENT, FIELDS, LogitOptions, mask_words
+from tailrace_kernels.logit_options import ABSENT, FIELDS, LogitOptions, field_indices, mask_words
 from tailrace_kernels.staging import upload
 
+
+def _indices(*names: str) -> list[tl.constexpr]:
+    return list(map(tl.constexpr, field_indices(*names)))
+
+
 _WIDTH, _ABSENT = tl.constexpr(len(FIELDS)), tl.constexpr(ABSENT)
-_PLACE, _ROW, _FIRST, _OUTPUT, _LENGTH, _MASK, _ALLOWED = map(tl.constexpr, range(7))
-_BANNED, _BANNED_LENGTH, _BANNED_COUNT, _ENDINGS, _ENDINGS_COUNT = map(tl.constexpr, range(7, 12))
-_BIASES, _BIASES_COUNT, _REPETITION, _FREQUENCY, _PRESENCE = map(tl.constexpr, range(12, len(FIELDS)))
+_LOGITS_ROW, _ROW, _LENGTH = _indices("logits_row", "row", "length")
+_PROMPT_START, _OUTPUT_START = _indices("prompt_start", "output_start")
+_MASK, _ALLOWED, _STOPS, _STOPS_COUNT = _indices("mask", "allowed", "stops", "stops_count")
+_BANNED, _BANNED_LENGTH, _BANNED_COUNT = _indices("banned", "banned_length", "banned_count")
+_BIASES, _BIASES_COUNT = _indices("biases", "biases_count")
+_REPETITION, _FREQUENCY, _PRESENCE = _indices("repetition", "frequency", "presence")
 _WORD_TILE = 128
-_TILE = 1024  # No fewer than the threads, or two of them would each change the same logit.
+_TILE = 1024  # With more threads than this, two of them would each change the same logit.
 
 
 def process_logits(logits: Tensor, options: LogitOptions) -> None:
@@ -56,15 +64,15 @@ def _mask_logits_kernel(
     WORD_TILE: tl.constexpr,
 ) -> None:
     WORDS: tl.constexpr = (VOCABULARY + 31) // 32
-    own = row_options + tl.program_id(0) * _WIDTH
-    mask, allowed = tl.load(own + _MASK), tl.load(own + _ALLOWED)
+    fields = row_options + tl.program_id(0) * _WIDTH
+    mask, allowed = tl.load(fields + _MASK), tl.load(fields + _ALLOWED)
     if (mask == _ABSENT) & (allowed == _ABSENT):
         return
     words, bits = tl.program_id(1) * WORD_TILE + tl.arange(0, WORD_TILE), tl.arange(0, 32)[None, :]
     both = tl.load(masks + mask * WORDS + words, mask=words < tl.where(mask == _ABSENT, 0, WORDS), other=-1)
     both &= tl.load(lists + allowed + words, mask=words < tl.where(allowed == _ABSENT, 0, WORDS), other=-1)
     tokens = words[:, None] * 32 + bits
-    row = logits + tl.load(own + _PLACE).to(tl.int64) * VOCABULARY + tokens
+    row = logits + tl.load(fields + _LOGITS_ROW).to(tl.int64) * VOCABULARY + tokens
     values = tl.load(row, mask=tokens < VOCABULARY, other=0.0)
     tl.store(row, tl.where((both[:, None] >> bits) & 1 != 0, values, float("-inf")), mask=tokens < VOCABULARY)
 
@@ -80,23 +88,23 @@ def _penalize_logits_kernel(
     VOCABULARY: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One program takes a row. Barriers keep its options in order, since two may name the same token."""
-    own = row_options + tl.program_id(0) * _WIDTH
-    row = logits + tl.load(own + _PLACE).to(tl.int64) * VOCABULARY
-    token_ids += tl.load(own + _ROW).to(tl.int64) * table_stride
+    """Each program takes one row. Barriers order its options, because two may change the same logit."""
+    fields = row_options + tl.program_id(0) * _WIDTH
+    row = logits + tl.load(fields + _LOGITS_ROW).to(tl.int64) * VOCABULARY
+    token_ids += tl.load(fields + _ROW).to(tl.int64) * table_stride
     scratch += tl.program_id(0).to(tl.int64) * VOCABULARY
-    _ban_sequences(row, own, token_ids, lists, TILE)
+    _ban_sequences(row, fields, token_ids, lists, TILE)
     tl.debug_barrier()
-    _ban_endings(
-        row, lists + tl.load(own + _ENDINGS), tl.load(own + _ENDINGS_COUNT), scratch, VOCABULARY, TILE
+    _ban_stop_tokens(
+        row, lists + tl.load(fields + _STOPS), tl.load(fields + _STOPS_COUNT), scratch, VOCABULARY, TILE
     )
     tl.debug_barrier()
-    biased, count = lists + tl.load(own + _BIASES), tl.load(own + _BIASES_COUNT)
+    biased, count = lists + tl.load(fields + _BIASES), tl.load(fields + _BIASES_COUNT)
     for start in range(0, count, TILE):
         tokens, inside = _load_list(biased, start, count, TILE)
         amounts = _load_list(biased + count, start, count, TILE)[0].to(tl.float32, bitcast=True)
         tl.store(row + tokens, tl.load(row + tokens, mask=inside, other=0.0) + amounts, mask=inside)
-    _penalize(row, own, token_ids, scratch, TILE)
+    _penalize(row, fields, token_ids, scratch, TILE)
 
 
 @triton.jit
@@ -109,10 +117,14 @@ def _load_list(
 
 @triton.jit
 def _ban_sequences(
-    row: tl.tensor, own: tl.tensor, token_ids: tl.tensor, lists: tl.tensor, TILE: tl.constexpr
+    row: tl.tensor, fields: tl.tensor, token_ids: tl.tensor, lists: tl.tensor, TILE: tl.constexpr
 ) -> None:
-    table, count = lists + tl.load(own + _BANNED), tl.load(own + _BANNED_COUNT)
-    last, output, length = tl.load(own + _BANNED_LENGTH) - 1, tl.load(own + _OUTPUT), tl.load(own + _LENGTH)
+    table, count = lists + tl.load(fields + _BANNED), tl.load(fields + _BANNED_COUNT)
+    last, output, length = (
+        tl.load(fields + _BANNED_LENGTH) - 1,
+        tl.load(fields + _OUTPUT_START),
+        tl.load(fields + _LENGTH),
+    )
     for start in range(0, count, TILE):
         banned, matches = _load_list(table + last * count, start, count, TILE)
         for place in range(last):
@@ -124,16 +136,16 @@ def _ban_sequences(
 
 
 @triton.jit
-def _ban_endings(
+def _ban_stop_tokens(
     row: tl.tensor,
-    endings: tl.tensor,
+    stops: tl.tensor,
     count: tl.tensor,
     saved: tl.tensor,
     VOCABULARY: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     for start in range(0, count, TILE):
-        tokens, inside = _load_list(endings, start, count, TILE)
+        tokens, inside = _load_list(stops, start, count, TILE)
         before = tl.load(row + tokens, mask=inside, other=0.0)
         tl.store(saved + tokens, before.to(tl.int32, bitcast=True), mask=inside)
         tl.store(row + tokens, float("-inf"), mask=inside)
@@ -145,20 +157,24 @@ def _ban_endings(
         none_allowed = tl.sum((values > float("-inf")).to(tl.int32), axis=0) == 0
         searched += TILE
     for start in range(0, tl.where(none_allowed, count, 0), TILE):
-        tokens, inside = _load_list(endings, start, count, TILE)
+        tokens, inside = _load_list(stops, start, count, TILE)
         before = tl.load(saved + tokens, mask=inside, other=0).to(tl.float32, bitcast=True)
         tl.store(row + tokens, before, mask=inside)
 
 
 @triton.jit
 def _penalize(
-    row: tl.tensor, own: tl.tensor, token_ids: tl.tensor, counts: tl.tensor, TILE: tl.constexpr
+    row: tl.tensor, fields: tl.tensor, token_ids: tl.tensor, counts: tl.tensor, TILE: tl.constexpr
 ) -> None:
-    """The work follows the sequence's length and not the vocabulary's size."""
-    penalties = own.to(tl.pointer_type(tl.float32))
+    """Apply the penalties in time that grows with the sequence's length, and not with the vocabulary."""
+    penalties = fields.to(tl.pointer_type(tl.float32))
     repetition, frequency = tl.load(penalties + _REPETITION), tl.load(penalties + _FREQUENCY)
-    presence, output, length = tl.load(penalties + _PRESENCE), tl.load(own + _OUTPUT), tl.load(own + _LENGTH)
-    first = tl.where(repetition != 1, tl.load(own + _FIRST), output)
+    presence, output, length = (
+        tl.load(penalties + _PRESENCE),
+        tl.load(fields + _OUTPUT_START),
+        tl.load(fields + _LENGTH),
+    )
+    first = tl.where(repetition != 1, tl.load(fields + _PROMPT_START), output)
     end = tl.where((repetition != 1) | (frequency != 0) | (presence != 0), length, 0)
     for start in range(first, end, TILE):
         tokens, inside = _load_list(token_ids, start, end, TILE)

@@ -1,13 +1,13 @@
-"""Log-probabilities of chosen and likeliest tokens, with no sort. `ranking` describes the two launches."""
+"""Logprobs of chosen and likeliest tokens, with no sort. `logit_tiles` describes the two launches."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tailrace_kernels import torch_sampling
 from tailrace_kernels.interface import TopLogprobs
-from tailrace_kernels.triton.ranking import (
+from tailrace_kernels.reference import sampling as torch_sampling
+from tailrace_kernels.triton.logit_tiles import (
     FLOAT32_MAX,
     NO_KEY,
     Tiling,
@@ -20,7 +20,7 @@ from tailrace_kernels.triton.ranking import (
 )
 
 _MOST_SEARCHED = 512  # The kernel finds the likeliest tokens one after another. For more, torch selects them.
-_ROWS_SELECTED_AT_ONCE = 8  # bounds the memory that torch takes to do so
+_ROWS_SELECTED_AT_ONCE = 8  # This bounds the memory that torch takes to select them.
 
 
 def top_logprobs(logits: Tensor, chosen: Tensor, k: int) -> TopLogprobs:
@@ -50,12 +50,16 @@ def _logprobs_tiles_kernel(
     AT_ONCE: tl.constexpr,
     PADDED_TILES: tl.constexpr,
 ) -> None:
-    """Each tile's largest key, its tokens that rank before the chosen one, and its weight beside its best."""
-    place = tl.program_id(0).to(tl.int64)
-    row, tiles = logits + place * VOCABULARY, tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
-    summary = summaries + place * 3 * PADDED_TILES + tiles
+    """Summarize each tile.
+
+    A summary is the largest key, the number of tokens that rank before the chosen one, and the sum of
+    `exp(logit - the tile's largest)`.
+    """
+    index = tl.program_id(0).to(tl.int64)
+    row, tiles = logits + index * VOCABULARY, tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    summary = summaries + index * 3 * PADDED_TILES + tiles
     values, ids = load_tiles(row, tiles, VOCABULARY, TILE)
-    keys, token = keys_of(values), tl.maximum(tl.load(chosen + place), 0)
+    keys, token = keys_of(values), tl.maximum(tl.load(chosen + index), 0)
     top_keys = tl.max(keys, axis=1)
     is_before = _ranks_before(keys, ids, keys_of(tl.load(row + token)), token)
     weights = tl.exp(values - tl.maximum(logits_of(top_keys), -FLOAT32_MAX)[:, None])
@@ -69,7 +73,7 @@ def _logprobs_kernel(
     logits: tl.tensor,
     summaries: tl.tensor,
     chosen: tl.tensor,
-    token_ids: tl.tensor,  # [rows, 1 + k]; the columns after `searched` are given
+    token_ids: tl.tensor,  # [rows, 1 + k]; torch has filled the columns after `searched`
     logprobs: tl.tensor,
     ranks: tl.tensor,
     k: tl.tensor,
@@ -79,18 +83,18 @@ def _logprobs_kernel(
     AT_ONCE: tl.constexpr,
     PADDED_TILES: tl.constexpr,
 ) -> None:
-    place, tiles = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_TILES)
-    row, summary = logits + place * VOCABULARY, summaries + place * 3 * PADDED_TILES + tiles
-    token_ids += place * (1 + k)
-    logprobs += place * (1 + k)
+    index, tiles = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_TILES)
+    row, summary = logits + index * VOCABULARY, summaries + index * 3 * PADDED_TILES + tiles
+    token_ids += index * (1 + k)
+    logprobs += index * (1 + k)
     is_tile = is_summarized(tiles, VOCABULARY, TILE, AT_ONCE)
     tile_keys = tl.load(summary, mask=is_tile, other=NO_KEY)
     largest = logits_of(tl.max(tile_keys, axis=0))
     weights = tl.load(summary + 2 * PADDED_TILES, mask=is_tile, other=0).to(tl.float32, bitcast=True)
     log_sum = tl.log(tl.sum(tl.exp(logits_of(tile_keys) - largest) * weights, axis=0))
 
-    chosen_token = tl.maximum(tl.load(chosen + place), 0)
-    tl.store(ranks + place, 1 + tl.sum(tl.load(summary + PADDED_TILES, mask=is_tile, other=0), axis=0))
+    chosen_token = tl.maximum(tl.load(chosen + index), 0)
+    tl.store(ranks + index, 1 + tl.sum(tl.load(summary + PADDED_TILES, mask=is_tile, other=0), axis=0))
     tl.store(token_ids, chosen_token)
     tl.store(logprobs, tl.load(row + chosen_token) - largest - log_sum)
 

@@ -1,7 +1,7 @@
-"""LoRA in two launches for each product, whatever the adapters.
+"""LoRA in two launches for each linear layer, shrink and expand, however many adapters a step has.
 
-The kernels find a step's adapters and tokens in tables that never move, and the grids follow from the number
-of tokens alone, so a CUDA graph can hold them. Each sum has one order, so they are batch-invariant.
+The kernels find a step's adapters and tokens in tables at fixed addresses, and the grids follow from the
+number of tokens alone, so a CUDA graph can capture them. Sums have a fixed order, for batch invariance.
 """
 
 import math
@@ -14,9 +14,10 @@ from torch import Tensor
 
 from tailrace_kernels.lora import Lora, LoraGroup, LoraLimits, term_table, tile_table
 from tailrace_kernels.staging import stage
+from tailrace_kernels.triton.alignment import dense
 
 _TOKENS, _RANKS, _SPAN = tl.constexpr(16), tl.constexpr(16), tl.constexpr(128)
-_SPLITS = tl.constexpr(4)  # of a product's inputs, so that a few tokens still give many programs
+_SPLITS = tl.constexpr(4)  # The inputs are split, so that a few tokens still give many programs.
 
 
 class TritonLora(Lora):
@@ -46,12 +47,12 @@ class TritonLora(Lora):
         columns, tiles = self._limits.columns[product], self._most_tiles(len(x))
         rank_tiles = triton.cdiv(self._limits.rank, _RANKS.value)
         shape = tiles, len(columns), rank_tiles, _SPLITS.value, _TOKENS.value, _RANKS.value
-        low = x.new_empty(shape, dtype=torch.float32)
-        shared = low, self._terms[0, product], self._terms.stride(0), self._tiles, rank_tiles, x.shape[1]
+        shrunk = x.new_empty(shape, dtype=torch.float32)
+        shared = shrunk, self._terms[0, product], self._terms.stride(0), self._tiles, rank_tiles, x.shape[1]
         options = {"ALIGNMENT": self._alignment, "maxnreg": 128, "enable_fp_fusion": True}
-        _lora_down_kernel[tiles, len(columns), _SPLITS.value](x.contiguous(), *shared, **options)
+        _lora_shrink_kernel[tiles, len(columns), _SPLITS.value](dense(x), *shared, **options)
         grid = tiles, len(columns), triton.cdiv(max(columns), _SPAN.value)
-        _lora_up_kernel[grid](out, *shared, out.shape[1], **options)
+        _lora_expand_kernel[grid](out, *shared, out.shape[1], **options)
 
     def _most_tiles(self, tokens: int) -> int:
         """Each adapter may leave one of its tiles partly filled."""
@@ -60,13 +61,13 @@ class TritonLora(Lora):
 
 @triton.jit
 def _locate(
-    low: tl.tensor, terms: tl.tensor, adapter_stride: tl.tensor, tiles: tl.tensor, rank_tiles: tl.tensor
+    shrunk: tl.tensor, terms: tl.tensor, adapter_stride: tl.tensor, tiles: tl.tensor, rank_tiles: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's tokens, its term, and its first `[_TOKENS, _RANKS]` tile of `low`."""
+    """This program's tokens, its term, and its first `[_TOKENS, _RANKS]` tile of `shrunk`."""
     tile, rows = tiles + (1 + tl.program_id(0)) * (1 + _TOKENS), tl.arange(0, _TOKENS)[:, None]
     term = terms + tl.load(tile) * adapter_stride + tl.program_id(1) * 4
     first_row = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * rank_tiles * _SPLITS * _TOKENS
-    own = low + (first_row + rows).to(tl.int64) * _RANKS + tl.arange(0, _RANKS)[None, :]
+    own = shrunk + (first_row + rows).to(tl.int64) * _RANKS + tl.arange(0, _RANKS)[None, :]
     return tl.load(tile + 1 + rows).to(tl.int64), term, own
 
 
@@ -77,9 +78,9 @@ def _down_matrix(term: tl.tensor, like: tl.tensor, ALIGNMENT: tl.constexpr) -> t
 
 
 @triton.jit(do_not_specialize=["adapter_stride", "rank_tiles"], do_not_specialize_on_alignment=["terms"])
-def _lora_down_kernel(
+def _lora_shrink_kernel(
     x: tl.tensor,
-    low: tl.tensor,  # float32 [tiles, terms, rank_tiles, _SPLITS, _TOKENS, _RANKS]
+    shrunk: tl.tensor,  # float32 [tiles, terms, rank_tiles, _SPLITS, _TOKENS, _RANKS]
     terms: tl.tensor,
     adapter_stride: tl.tensor,
     tiles: tl.tensor,
@@ -91,7 +92,7 @@ def _lora_down_kernel(
     if tl.program_id(0) >= tl.load(tiles):
         return
     EACH: tl.constexpr = (INPUTS + _SPLITS * _SPAN - 1) // (_SPLITS * _SPAN) * _SPAN
-    tokens, term, target = _locate(low, terms, adapter_stride, tiles, rank_tiles)
+    tokens, term, target = _locate(shrunk, terms, adapter_stride, tiles, rank_tiles)
     down, rank = _down_matrix(term, x, ALIGNMENT), tl.load(term + 1).to(tl.int32)
     for first in range(0, rank, _RANKS):
         ranks = (first + tl.arange(0, _RANKS))[None, :]
@@ -106,9 +107,9 @@ def _lora_down_kernel(
 
 
 @triton.jit(do_not_specialize=["adapter_stride", "rank_tiles"], do_not_specialize_on_alignment=["terms"])
-def _lora_up_kernel(
+def _lora_expand_kernel(
     out: tl.tensor,
-    low: tl.tensor,
+    shrunk: tl.tensor,
     terms: tl.tensor,
     adapter_stride: tl.tensor,
     tiles: tl.tensor,
@@ -120,7 +121,7 @@ def _lora_up_kernel(
     """The grid is (tiles, terms, spans of a term's columns)."""
     if tl.program_id(0) >= tl.load(tiles):
         return
-    tokens, term, source = _locate(low, terms, adapter_stride, tiles, rank_tiles)
+    tokens, term, source = _locate(shrunk, terms, adapter_stride, tiles, rank_tiles)
     rank = tl.load(term + 1).to(tl.int32)
     first_column = tl.multiple_of(tl.load(term + 2).to(tl.int32), ALIGNMENT)
     count = tl.multiple_of(tl.load(term + 3).to(tl.int32), ALIGNMENT)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tailrace_kernels.triton.alignment import dense
 from tailrace_kernels.triton.gpu import Gpu
 
 FP8_DEPTH = 128  # Tensor cores sum FP8 with few bits, so each step's sum is scaled and added in float32.
@@ -26,7 +27,7 @@ class Tiles(NamedTuple):
     stages: int
 
 
-# Each list goes from small to large. Narrow tiles have long pipelines, to keep enough of the weight in
+# Each list goes from small to large. Narrow tiles have long pipelines, to keep enough weight loads in
 # flight. Hopper's have at least 64 rows, because with fewer Triton would use `mma.sync` and not `wgmma`.
 _HOPPER_TILES = (
     Tiles(64, 16, 256, 4, 5),
@@ -92,7 +93,7 @@ def choose_tiles(rows: int, outputs: int, dtype: torch.dtype, result_dtype: torc
 
 
 def _cheapest(candidates: tuple[Tiles, ...], rows: int, outputs: int, gpu: Gpu) -> Tiles:
-    """The tiles with which the busiest processor loads the least, among those that the rows half fill."""
+    """Of the tiles that the rows more than half fill, those that load least on the busiest processor."""
 
     def cost(tiles: Tiles) -> int:
         waves = -(-_count_programs(tiles, rows, outputs) // gpu.processors)
@@ -121,15 +122,16 @@ class Matmul:
         gpu: Gpu,
         scaling: Scaling | None = None,
     ) -> Tensor:
-        rows, (outputs, inputs) = x.shape[0], weight.shape
-        result = x.new_empty(rows, outputs, dtype=result_dtype)
+        """A `weight` of `[heads, outputs, inputs]` multiplies each head's columns by that head's matrix."""
+        x, rows, (outputs, inputs) = dense(x), x.shape[0], weight.shape[-2:]
+        heads = len(weight) if weight.ndim == 3 else 1
+        if heads > 1:
+            gpu = gpu._replace(processors=-(-gpu.processors // heads))
+        result = x.new_empty(rows, heads * outputs, dtype=result_dtype)
         x_scales, x_group, weight_scales, weight_group = scaling or (None, inputs, None, inputs)
-        x = x.contiguous()
-        if x.data_ptr() % 16:  # Triton would compile another build for a misaligned input.
-            x = x.clone()
 
         def launch(tiles: Tiles, programs: int) -> None:
-            _matmul_kernel[(programs,)](
+            _matmul_kernel[(programs, heads)](
                 x,
                 weight,
                 bias,
@@ -137,6 +139,7 @@ class Matmul:
                 weight_scales,
                 result,
                 rows,
+                HEADS=heads,
                 OUTPUTS=outputs,
                 INPUTS=inputs,
                 X_GROUP=x_group,
@@ -150,7 +153,7 @@ class Matmul:
                 enable_fp_fusion=False,  # The compiler might fuse other operations in each build.
             )
 
-        kind = outputs, inputs, x.dtype, result_dtype, bias is None, x_group, weight_group
+        kind = heads, outputs, inputs, x.dtype, result_dtype, bias is None, x_group, weight_group
         if kind not in self._built:
             for tiles in candidate_tiles(outputs, x.dtype, result_dtype, gpu):
                 launch(tiles, 0)  # An empty grid compiles a build and loads it, which `warmup` does not.
@@ -162,13 +165,14 @@ class Matmul:
 
 @triton.jit(do_not_specialize=["row_count"], do_not_specialize_on_alignment=["bias"])
 def _matmul_kernel(
-    x: tl.tensor,  # [row_count, INPUTS]
-    weight: tl.tensor,  # [OUTPUTS, INPUTS]
+    x: tl.tensor,  # [row_count, HEADS, INPUTS]
+    weight: tl.tensor,  # [HEADS, OUTPUTS, INPUTS]
     bias: tl.tensor | None,
     x_scales: tl.tensor | None,
     weight_scales: tl.tensor | None,
     result: tl.tensor,
     row_count: tl.tensor,
+    HEADS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     X_GROUP: tl.constexpr,
@@ -186,11 +190,14 @@ def _matmul_kernel(
     # A mask that is true by the weight's shape is a constant, which the compiler drops.
     in_rows, in_columns = rows < row_count, (columns < OUTPUTS) | (OUTPUTS % COLUMN_TILE == 0)
 
+    if HEADS > 1:
+        head = tl.program_id(1)
+        x, weight, result = x + head * INPUTS, weight + head * (OUTPUTS * INPUTS), result + head * OUTPUTS
     steps = tl.arange(0, DEPTH)
-    left = x + rows.to(tl.int64) * INPUTS + steps[None, :]
+    left = x + rows.to(tl.int64) * (HEADS * INPUTS) + steps[None, :]
     right = weight + columns.to(tl.int64) * INPUTS + steps[:, None]
     total = tl.zeros([ROW_TILE, COLUMN_TILE], tl.float32)
-    # Given to the loop and not to the launch, the stages also prefetch what feeds no `tl.dot`: the scales.
+    # `num_stages` on the loop, unlike on the launch, also prefetches the scales, which feed no `tl.dot`.
     for start in tl.range(0, INPUTS, DEPTH, num_stages=STAGES):
         inside = (start + steps < INPUTS) | (INPUTS % DEPTH == 0)
         a = tl.load(left + start, mask=in_rows & inside[None, :], other=0.0)
@@ -208,4 +215,4 @@ def _matmul_kernel(
         total *= tl.load(weight_scales + columns, mask=in_columns)
     if bias is not None:
         total += tl.load(bias + columns, mask=in_columns).to(tl.float32)
-    tl.store(result + rows.to(tl.int64) * OUTPUTS + columns, total, mask=in_rows & in_columns)
+    tl.store(result + rows.to(tl.int64) * (HEADS * OUTPUTS) + columns, total, mask=in_rows & in_columns)

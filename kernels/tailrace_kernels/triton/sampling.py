@@ -1,13 +1,13 @@
-"""The sampler of `torch_sampling`, with no sort. `ranking` describes the two launches."""
+"""The sampler of `reference.sampling`, with no sort. `logit_tiles` describes the two launches."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tailrace_kernels import torch_sampling
 from tailrace_kernels.interface import NO_TOKEN, SamplingBatch
-from tailrace_kernels.triton.ranking import (
+from tailrace_kernels.reference import sampling as torch_sampling
+from tailrace_kernels.triton.logit_tiles import (
     FLOAT32_MAX,
     INFINITE_KEY,
     NO_ID,
@@ -27,7 +27,7 @@ _KEY_FIRST, _KEY_SECOND = map(tl.constexpr, torch_sampling.KEY_MULTIPLIERS)
 _TOKEN_FIRST, _TOKEN_SECOND, _TOKEN_THIRD = map(tl.constexpr, torch_sampling.TOKEN_MULTIPLIERS)
 _LARGEST_UNIFORM = tl.constexpr(torch_sampling.LARGEST_UNIFORM)
 _LOWEST_TEMPERATURE = tl.constexpr(torch_sampling.LOWEST_TEMPERATURE)
-_LOWEST_SCALED = tl.constexpr(-100.0)  # far more than any noise makes up for
+_LOWEST_SCALED = tl.constexpr(-100.0)  # No noise can lift a token from this far below the largest logit.
 _COLUMNS = ["temperatures", "seeds", "positions"]
 
 
@@ -59,17 +59,17 @@ def _sample_tiles_kernel(
     A tile's summary is its largest key, its token, that token's score and the tile's total weight. The last
     two are relative to the tile's largest logit, and a greedy row has neither.
     """
-    place = tl.program_id(0).to(tl.int64)
+    index = tl.program_id(0).to(tl.int64)
     tiles = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
-    summary = summaries + place * 4 * PADDED_TILES + tiles
-    values, ids = load_tiles(logits + place * VOCABULARY, tiles, VOCABULARY, TILE)
+    summary = summaries + index * 4 * PADDED_TILES + tiles
+    values, ids = load_tiles(logits + index * VOCABULARY, tiles, VOCABULARY, TILE)
     keys = keys_of(values)
     top_keys, tokens = first_best(keys, ids, 1)
-    temperature = tl.load(temperatures + place)
+    temperature = tl.load(temperatures + index)
     if temperature > 0:
         largest = tl.maximum(logits_of(top_keys), -FLOAT32_MAX)
         scaled = _scale(logits_of(keys), largest[:, None], temperature)
-        noise_key = _noise_key(tl.load(seeds + place), tl.load(positions + place))
+        noise_key = _noise_key(tl.load(seeds + index), tl.load(positions + index))
         scores, tokens = first_best(scaled + _gumbel(noise_key, ids), ids, 1)
         tl.store(summary + 2 * PADDED_TILES, scores)
         tl.store(summary + 3 * PADDED_TILES, tl.sum(tl.exp(scaled), axis=1))
@@ -93,31 +93,31 @@ def _sample_kernel(
     AT_ONCE: tl.constexpr,
     PADDED_TILES: tl.constexpr,
 ) -> None:
-    place = tl.program_id(0).to(tl.int64)
-    row, summary = logits + place * VOCABULARY, summaries + place * 4 * PADDED_TILES
-    tile_list = summary.to(tl.pointer_type(tl.int32))  # It takes the place of the keys, once they are read.
+    index = tl.program_id(0).to(tl.int64)
+    row, summary = logits + index * VOCABULARY, summaries + index * 4 * PADDED_TILES
+    tile_list = summary.to(tl.pointer_type(tl.int32))  # The list of tiles later overwrites the keys.
     tiles = tl.arange(0, PADDED_TILES)
     is_tile = is_summarized(tiles, VOCABULARY, TILE, AT_ONCE)
     tile_keys = tl.load(tile_list + tiles, mask=is_tile, other=NO_KEY)
     tile_tokens = tl.load(tile_list + PADDED_TILES + tiles, mask=is_tile, other=NO_ID)
     top_key, token = first_best(tile_keys, tile_tokens, 0)
-    temperature = tl.load(temperatures + place)
+    temperature = tl.load(temperatures + index)
 
     if (top_key > INFINITE_KEY) | (top_key == -INFINITE_KEY):
         token = tl.full([], _NO_TOKEN, tl.int32)
     elif temperature > 0:
         largest = logits_of(top_key)
         floor = tl.full([], -INFINITE_KEY, tl.int32)  # the lowest key that min-p and top-k keep
-        least_share, k = tl.load(min_p + place), tl.load(top_k + place)
+        least_share, k = tl.load(min_p + index), tl.load(top_k + index)
         if least_share > 0:
             floor = keys_of(largest + temperature * tl.log(least_share))
         if (k > 0) & (k < VOCABULARY):
             floor = _kth_key(row, tile_keys, tile_list, floor, top_key, k, VOCABULARY, TILE, AT_ONCE)
 
-        noise_key = _noise_key(tl.load(seeds + place), tl.load(positions + place))
-        draw = largest, temperature, noise_key
+        noise_key = _noise_key(tl.load(seeds + index), tl.load(positions + index))
+        scoring = largest, temperature, noise_key
         if floor > -INFINITE_KEY:
-            token, total = _gumbel_max(row, tile_keys, tile_list, floor, draw, VOCABULARY, TILE, AT_ONCE)
+            token, total = _gumbel_max(row, tile_keys, tile_list, floor, scoring, VOCABULARY, TILE, AT_ONCE)
         else:
             offsets = _scale(logits_of(tile_keys), largest, temperature)
             scores = tl.load(summary + 2 * PADDED_TILES + tiles, mask=is_tile, other=0.0)
@@ -125,16 +125,16 @@ def _sample_kernel(
             token = first_best(offsets + scores, tile_tokens, 0)[1]
             total = tl.sum(tl.exp(offsets) * weights, axis=0)
 
-        # Top-p keeps a token if the likelier ones fall short of its share. If they do not, it keeps only
-        # some of them, so the winner is among them.
-        share = tl.load(top_p + place)
+        # Top-p by rejection: the winner stands if the likelier tokens weigh less than `share` of the total.
+        # Otherwise top-p keeps only likelier tokens, so the next round samples among those.
+        share = tl.load(top_p + index)
         floor = tl.where(share < 1, keys_of(tl.load(row + token)), top_key) + 1
         while floor <= top_key:
-            rival, weight = _gumbel_max(row, tile_keys, tile_list, floor, draw, VOCABULARY, TILE, AT_ONCE)
+            rival, weight = _gumbel_max(row, tile_keys, tile_list, floor, scoring, VOCABULARY, TILE, AT_ONCE)
             is_kept = weight < share * total
             token = tl.where(is_kept, token, rival)
             floor = tl.where(is_kept, top_key, keys_of(tl.load(row + rival))) + 1
-    tl.store(sampled + place, token)
+    tl.store(sampled + index, token)
 
 
 @triton.jit
@@ -177,13 +177,13 @@ def _gumbel_max(
     tile_keys: tl.tensor,
     tile_list: tl.tensor,
     floor: tl.tensor,
-    draw: tl.tuple,
+    scoring: tl.tuple,
     VOCABULARY: tl.constexpr,
     TILE: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Of the tokens whose keys are `floor` or more, the best by noisy score, and their total weight."""
-    largest, temperature, noise_key = draw
+    largest, temperature, noise_key = scoring
     count = _list_tiles(tile_list, tile_keys >= floor)
     best = tl.full([AT_ONCE], float("-inf"), tl.float32)
     tokens, weights = tl.zeros([AT_ONCE], tl.int32), tl.zeros([AT_ONCE], tl.float32)
@@ -210,8 +210,8 @@ def _kth_key(
 ) -> tl.tensor:
     """The `k`-th largest key of a row, or `low` if that is more.
 
-    It is at least the `k`-th largest of the tiles' keys, which leaves fewer than `k` tiles to read. Each
-    round of either search halves the range and then shrinks it to keys that occur, so few rows need all 32.
+    That key is at least the `k`-th largest of the tiles' keys, which leaves fewer than `k` tiles to read.
+    Each round of either bisection also shrinks the range to keys that occur, so few rows need all 32 rounds.
     """
     high = top_key
     while low < high:
@@ -246,7 +246,7 @@ def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gumbel(noise_key: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    """`torch_sampling.gumbel_noise`. The uniforms have the same bits, and the logarithms are float32."""
+    """`reference.sampling.gumbel_noise`. The uniforms have the same bits, and the logarithms are float32."""
     bits = ids.to(tl.uint32) + noise_key.to(tl.uint32)
     bits = (bits ^ (bits >> 17)) * _TOKEN_FIRST + (noise_key >> 32).to(tl.uint32)
     bits = (bits ^ (bits >> 11)) * _TOKEN_SECOND
@@ -259,7 +259,7 @@ def _gumbel(noise_key: tl.tensor, ids: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _noise_key(seed: tl.tensor, position: tl.tensor) -> tl.tensor:
-    """`torch_sampling.noise_keys`, bit for bit."""
+    """`reference.sampling.noise_keys`, bit for bit."""
     return _mix(_mix(seed) + (position.to(tl.int64) + 1) * _GOLDEN_GAMMA)
 
 

@@ -1,40 +1,35 @@
--- Says where each of a batch's requests is, and adds those that Redis lacks and whose fields are given.
+-- Returns `finished`, `queued` or `missing` for each of a batch's requests, after adding those that Redis lacks
+-- and whose fields are given.
 --
--- Repeating it adds nothing. A duplicate entry would be dropped only while the first one's state exists, and
--- a batch deletes that as soon as the row is on disk.
+-- Unlike the client's XADD, a repeat adds nothing. Workers drop a duplicate entry only while the first one's
+-- state exists, and a batch deletes that state as soon as the row is on disk.
 --
--- It has no shebang line, so that over maxmemory it can still look, and is refused only at its first XADD.
-local REQUESTS = KEYS[1] -- stream
-local LEDGER = KEYS[2] -- hash: entry ID by request id, from submitting until freeing
--- Then, for each request, its state and its results.
-local ledger_seconds = ARGV[1]
--- Then, for each request: id, count, and that many field names and values.
--- Returns `finished`, `queued` or `missing` for each.
+-- The script has no shebang line, so that over maxmemory it can still read, and fails only at its first XADD.
+-- @key REQUESTS
+-- @key LEDGER              a hash of entry IDs by request id, from submitting until freeing
+-- @key REQUEST_KEYS: list  each request's state and results
+-- @arg ledger_seconds
+-- @arg entries: list       for each request: its id, a count, and that many field names and values
 
-local function whereabouts(id, state, results)
+local function status_of(id, state, results)
   local status = redis.call('HGET', state, 'status')
-  if status == 'finished' then
-    if redis.call('EXISTS', results) == 1 then return 'finished' end
-    return 'missing'
-  end
+  if status == 'finished' then return redis.call('EXISTS', results) == 1 and 'finished' or 'missing' end
   if status then return 'queued' end
   local entry_id = redis.call('HGET', LEDGER, id)
-  if entry_id and redis.call('XRANGE', REQUESTS, entry_id, entry_id)[1] then return 'queued' end
-  return 'missing'
+  return entry_id and redis.call('XRANGE', REQUESTS, entry_id, entry_id)[1] and 'queued' or 'missing'
 end
 
-local answers, at = {}, 2
-for key = 3, #KEYS, 2 do
-  local id, count, state, results = ARGV[at], tonumber(ARGV[at + 1]), KEYS[key], KEYS[key + 1]
-  local answer = whereabouts(id, state, results)
-  if answer == 'missing' and count > 0 then
-    local entry_id = redis.call('XADD', REQUESTS, '*', unpack(ARGV, at + 2, at + 1 + count))
-    redis.call('HSET', LEDGER, id, entry_id)
-    redis.call('UNLINK', state, results) -- what an earlier attempt left would pass for this one
-    answer = 'queued'
+local statuses, at = {}, 1
+for key = 1, #REQUEST_KEYS, 2 do
+  local id, count, state, results = entries[at], tonumber(entries[at + 1]), REQUEST_KEYS[key], REQUEST_KEYS[key + 1]
+  local status = status_of(id, state, results)
+  if status == 'missing' and count > 0 then
+    redis.call('HSET', LEDGER, id, redis.call('XADD', REQUESTS, '*', unpack(entries, at + 2, at + 1 + count)))
+    redis.call('UNLINK', state, results) -- An earlier attempt's state or results would pass for this one's.
+    status = 'queued'
   end
-  table.insert(answers, answer)
+  table.insert(statuses, status)
   at = at + 2 + count
 end
 redis.call('EXPIRE', LEDGER, ledger_seconds)
-return answers
+return statuses

@@ -4,63 +4,74 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 
-from tailrace.batch.batch_queue import BatchQueue
-from tailrace.batch.batch_shard import Whereabouts
+import msgspec
+
 from tailrace.batch.jobs import Job, Translator
-from tailrace.batch.output_file import OutputFile, OutputRow, line_of
+from tailrace.batch.ordering import Ordering, Placement
+from tailrace.batch.output import Output, OutputRow, line_of
+from tailrace.batch.plan import Plan
 from tailrace.batch.progress import Progress
-from tailrace.batch.row_table import RowTable
-from tailrace.batch.rows import Row
-from tailrace.errors import RedisFullError
-from tailrace.messages import Result, Usage
-from tailrace.wire.fields import entry_bytes
-from tailrace.wire.requests import EncodedRequest
+from tailrace.batch.revision import RevisionPin
+from tailrace.batch.submission import GROUP_SIZE, BatchQueue, Status, in_groups
+from tailrace.wire.errors import RedisFullError
+from tailrace.wire.messages import Result, Usage
+from tailrace.wire.requests import EncodedRequest, entry_bytes
 
-# Bounds on one script call, and on the rows that share one fsync.
-_GROUP_ROWS, _GROUP_BYTES = 256, 2**20
+_GROUP_BYTES = 2**20  # of the requests that one script call submits
 _WINDOW_BYTES = 64 * 2**20
 _WAIT_MS = 500
-# The rest after an audit is this many times as long as it took, within these bounds.
-_REST_AFTER_AUDIT, _SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 20, 2.0, 30.0
+# Planning takes a row with no limit to be this long.
+_ASSUMED_MAX_TOKENS = 256
+# The pause after reconciling with Redis is this many times as long as that took, within these bounds.
+_PAUSE_FACTOR, _MIN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 20, 2.0, 30.0
 
 
 @dataclass
 class Runner:
-    table: RowTable
-    output: OutputFile
+    plan: Plan
+    output: Output
     queue: BatchQueue
     translator: Translator
     progress: Progress
     max_in_flight: int
     waits_for_adapters: bool = False
+    pin: RevisionPin = field(default_factory=RevisionPin)
 
     def __post_init__(self) -> None:
-        # These two count a row's requests until the row is written.
+        # The window counts a row's requests until the row is written.
         self._window_requests = self._window_bytes = 0
-        self._awaited: dict[str, tuple[Job, EncodedRequest]] = {}
-        # Awaited ids: those that Redis may lack, and those that may have a result.
+        self._in_flight: dict[str, tuple[Job, EncodedRequest]] = {}
+        # Of the ids in flight, these are the ones that Redis may lack, and the ones that may have a result.
         self._unsent: deque[str] = deque()
-        self._ended: deque[str] = deque()
-        self._audit_at = time.monotonic()
+        self._maybe_finished: deque[str] = deque()
+        self._reconcile_at = time.monotonic()
         self._knows_adapters = False
+        self._num_workers = 0
 
     async def run(self) -> None:
+        """May be cancelled at any point. Raises `ModelChangedError` rather than mix two revisions' rows."""
         await self._free_what_is_written()
-        await self._read_adapters()
+        # An earlier run's rows go first, or each resume would leave another window of results in Redis.
+        started = set(filter(self.plan.is_pending, map(line_of, await self.queue.unfreed_ids())))
+        max_tokens = self.translator.options.max_tokens or _ASSUMED_MAX_TOKENS
+        ordering = await self.plan.arrange(self.translator.run, started, max_tokens)
+        await self._read_workers()
         while self.waits_for_adapters and not self._knows_adapters:
             await asyncio.sleep(_WAIT_MS / 1000)
-            await self._read_adapters()
-        rows = self.table.remaining()
+            await self._read_workers()
+        jobs = self._jobs(ordering, sorted(started))
         while not self.progress.is_complete:
-            self._fill_window(rows)
+            self._fill_window(jobs)
             has_more_to_send = await self._send()
-            if self._awaited and not self._ended:
-                self._ended += await self.queue.ended_ids(_GROUP_ROWS, 1 if has_more_to_send else _WAIT_MS)
-            await self._collect()
-            if time.monotonic() >= self._audit_at:
-                await self._audit()
+            if self._in_flight and not self._maybe_finished:
+                wait_ms = 1 if has_more_to_send else _WAIT_MS
+                self._maybe_finished += await self.queue.notified_ids(GROUP_SIZE, wait_ms)
+            await self._collect(ordering)
+            if time.monotonic() >= self._reconcile_at:
+                await self._reconcile()
             self.progress.show()
         while await self._free_what_is_written():
             if not await self.queue.has_worker():
@@ -70,29 +81,35 @@ class Runner:
         await self.queue.finish()
 
     async def _free_what_is_written(self) -> bool:
-        """Of an earlier run's requests. True if some have yet to end, and so cannot be freed.
+        """Free what an earlier run left of written rows. True if some requests are still queued.
 
         That run may have been killed between writing rows and freeing them. Or it sent a row that this run
-        has answered otherwise, since its adapter or its image file has come or gone.
+        has answered otherwise, because its adapter or image file has since appeared or gone.
         """
         ids = await self.queue.unfreed_ids()
         if not self.progress.is_complete:
-            ids = [id for id in ids if self.table.is_done(line_of(id))]
-        some_are_queued = False
-        for group in _in_groups(ids):
-            found = await self.queue.look_up(group)
-            await self.queue.free([id for id in group if found[id] is not Whereabouts.QUEUED])
-            some_are_queued |= Whereabouts.QUEUED in found.values()
-        return some_are_queued
+            ids = [id for id in ids if self.plan.is_done(line_of(id))]
+        return bool(await self.queue.free_unless_queued(ids))
 
-    async def _read_adapters(self) -> None:
-        names, self._knows_adapters = await self.queue.adapters()
-        self.translator.adapters.update(names)
+    async def _read_workers(self) -> None:
+        """Only a live worker lists the adapters of its own `--lora`."""
+        workers = await self.queue.workers()
+        self.translator.adapters.update(await self.queue.adapters(workers))
+        self._knows_adapters, self._num_workers = bool(workers), len({worker.name for worker in workers})
 
-    def _fill_window(self, rows: Iterator[Row]) -> None:
+    def _jobs(self, ordering: Ordering, started: list[int]) -> Iterator[Job | OutputRow]:
+        """Every remaining row in its turn, but for those that an identical row's results will answer."""
+        yield from map(self.translator.job, self.plan.remaining_invalid())
+        planned = ordering.placements(self.max_in_flight, lambda: self._num_workers)
+        for line, affinity in chain(map(Placement, started), planned):
+            yield (job := self.translator.job(self.plan.row(line), affinity))
+            if not (isinstance(job, Job) and job.is_deterministic):
+                for repeat in ordering.repeats_of(line):
+                    yield self.translator.job(self.plan.row(repeat), affinity)
+
+    def _fill_window(self, jobs: Iterator[Job | OutputRow]) -> None:
         refused: list[OutputRow] = []
-        while self._has_room and len(refused) < _GROUP_ROWS and (row := next(rows, None)):
-            job = self.translator.job(row)
+        while self._has_room and len(refused) < GROUP_SIZE and (job := next(jobs, None)):
             if isinstance(job, OutputRow):
                 refused.append(job)
             else:
@@ -101,9 +118,9 @@ class Runner:
 
     def _add(self, job: Job) -> None:
         self._window_requests += len(job.requests)
-        self._window_bytes += job.size
+        self._window_bytes += job.num_bytes
         for request in job.requests:
-            self._awaited[request.id] = job, request
+            self._in_flight[request.id] = job, request
             self._unsent.append(request.id)
 
     @property
@@ -111,49 +128,70 @@ class Runner:
         return self._window_requests < self.max_in_flight and self._window_bytes < _WINDOW_BYTES
 
     async def _send(self) -> bool:
-        """Sends one group. True if another can follow at once."""
+        """Submit one group of requests. True if another can follow at once."""
         group: list[EncodedRequest] = []
         size = 0
-        while self._unsent and len(group) < _GROUP_ROWS and size < _GROUP_BYTES:
-            if awaited := self._awaited.get(self._unsent.popleft()):
-                group.append(awaited[1])
-                size += entry_bytes(awaited[1].fields)
+        while self._unsent and len(group) < GROUP_SIZE and size < _GROUP_BYTES:
+            if pending := self._in_flight.get(self._unsent.popleft()):
+                group.append(pending[1])
+                size += entry_bytes(pending[1].fields)
         if not group:
             return False
         try:
-            found = await self.queue.ensure(group)
+            found = await self.queue.submit(group)
         except RedisFullError:
             self._unsent.extendleft(request.id for request in reversed(group))
             self.progress.note_once("full", "Redis is over its maxmemory; waiting for room")
             return False
-        self._ended += (id for id in found if found[id] is Whereabouts.FINISHED)
+        self._maybe_finished += (id for id in found if found[id] is Status.FINISHED)
         return bool(self._unsent)
 
-    async def _collect(self) -> None:
+    async def _collect(self, ordering: Ordering) -> None:
         """Write the rows that have ended, and only then free them."""
-        jobs = await self._ended_jobs()
+        jobs = await self._finished_jobs()
         if jobs and not self._knows_adapters:
-            await self._read_adapters()
-        rows = []
+            await self._read_workers()
+        rows: list[OutputRow] = []
         for job in jobs:
-            if isinstance(again := self.translator.again_with_adapter(job), Job):
-                self._add(again)
-            else:
-                rows.append(again or self.translator.output_row(job))
+            if isinstance(outcome := self.translator.complete(job), Job):
+                self._add(outcome)
+                continue
+            if job.is_deterministic:
+                await self._add_repeats(rows, job, outcome, ordering.repeats_of(job.line))
+            rows.append(outcome)
         self._write(rows)
         await self.queue.free([id for job in jobs for id in job.results])
 
-    async def _ended_jobs(self) -> list[Job]:
-        ids = dict.fromkeys(self._ended.popleft() for _ in range(min(len(self._ended), _GROUP_ROWS)))
+    async def _add_repeats(
+        self, rows: list[OutputRow], job: Job, row: OutputRow, lines: Iterator[int]
+    ) -> None:
+        """Repeats come before the job's own row, so that a run that is killed among them keeps its result."""
+        limit = 0
+        for line in lines:
+            limit = limit or min(GROUP_SIZE, _WINDOW_BYTES // len(msgspec.json.encode(row)) + 1)
+            rows.append(self.translator.repeat(job, line, self.plan.custom_id(line)))
+            if len(rows) >= limit:
+                self._write(rows.copy())
+                rows.clear()
+                self.progress.show()
+                await asyncio.sleep(0)
+
+    async def _finished_jobs(self) -> list[Job]:
+        count = min(len(self._maybe_finished), GROUP_SIZE)
+        ids = [self._maybe_finished.popleft() for _ in range(count)]
         jobs = []
-        for id, result in (await self.queue.results([id for id in ids if id in self._awaited])).items():
-            job, _ = self._awaited.pop(id)
+        for id, result in (await self.queue.results(filter(self._in_flight.get, ids))).items():
+            if not await self.pin.accepts(id, result, self.queue):
+                await self.queue.free([id])
+                self._unsent.append(id)
+                continue
+            job, _ = self._in_flight.pop(id)
             job.results[id] = result
             self.progress.tokens += _tokens_computed(result)
-            if job.has_ended:
+            if len(job.results) == len(job.requests):
                 jobs.append(job)
                 self._window_requests -= len(job.requests)
-                self._window_bytes -= job.size
+                self._window_bytes -= job.num_bytes
         return jobs
 
     def _write(self, rows: list[OutputRow]) -> None:
@@ -162,25 +200,21 @@ class Runner:
             for row in rows:
                 self.progress.count(row)
 
-    async def _audit(self) -> None:
-        """Find what ended unannounced, and what Redis has lost or let expire."""
+    async def _reconcile(self) -> None:
+        """Find the requests whose notification was lost, and those that Redis has lost or let expire."""
         started = time.monotonic()
         unsent = set(self._unsent)
-        for group in _in_groups(list(self._awaited)):
-            for id, whereabouts in (await self.queue.look_up(group)).items():
-                if whereabouts is Whereabouts.FINISHED:
-                    self._ended.append(id)
-                elif whereabouts is Whereabouts.MISSING and id not in unsent:
+        for group in in_groups(list(self._in_flight)):
+            for id, status in (await self.queue.look_up(group)).items():
+                if status is Status.FINISHED:
+                    self._maybe_finished.append(id)
+                elif status is Status.MISSING and id not in unsent:
                     self._unsent.append(id)
-        await self._read_adapters()
-        self.progress.tell_workers(await self.queue.has_worker())
+        await self._read_workers()
+        self.progress.set_has_worker(await self.queue.has_worker())
         now = time.monotonic()
-        rest = _REST_AFTER_AUDIT * (now - started)
-        self._audit_at = now + min(max(rest, _SHORTEST_REST_SECONDS), _LONGEST_REST_SECONDS)
-
-
-def _in_groups(ids: list[str]) -> Iterator[list[str]]:
-    return (ids[start : start + _GROUP_ROWS] for start in range(0, len(ids), _GROUP_ROWS))
+        pause = _PAUSE_FACTOR * (now - started)
+        self._reconcile_at = now + min(max(pause, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS)
 
 
 def _tokens_computed(result: Result) -> int:

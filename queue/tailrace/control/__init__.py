@@ -1,1 +1,1 @@
-"""Control calls: methods that a client runs on workers. `docs/operations.md` describes them."""
+"""The control plane: the status of a queue and its workers, and calls that run methods on workers."""

@@ -2,28 +2,26 @@
 
 import asyncio
 from collections.abc import Iterable
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import msgspec
-from redis.asyncio import Redis
 
-from tailrace.adapters import AdapterRecord
-from tailrace.keys import QueueKeys, is_valid_name
-from tailrace.presence import WorkerInfo
+from tailrace.control.status import WorkerInfo
 from tailrace.redis_io.connection import connect
-from tailrace.redis_io.retrying import Retrying
+from tailrace.redis_io.keys import QueueKeys, is_valid_name
+from tailrace.redis_io.retry import Retrying
+from tailrace.wire.adapters import AdapterRecord
 
-_MOST_CONNECTIONS = 8
+_MAX_CONNECTIONS = 8
 
 
 class AdapterRegistry:
-    """A worker's side. Each call goes on through an outage, until it is cancelled."""
+    """A worker's access to the records. Each call retries through an outage until it is cancelled."""
 
     def __init__(self, url: str, keys: QueueKeys) -> None:
         self._redis: Any = connect(url)
         self._retrying, self._key = Retrying(url), keys.adapters
-        self._connections = asyncio.Semaphore(_MOST_CONNECTIONS)
+        self._connections = asyncio.Semaphore(_MAX_CONNECTIONS)
 
     async def close(self) -> None:
         await self._redis.aclose()
@@ -43,12 +41,12 @@ class AdapterRegistry:
 
     async def _run(self, command: Any, *arguments: str | bytes) -> Any:
         async with self._connections:
-            return await self._retrying(partial(command, self._key, *arguments))
+            return await self._retrying(command, self._key, *arguments)
 
 
-async def adapter_names(redis: Redis, keys: QueueKeys, workers: Iterable[WorkerInfo]) -> list[str]:
-    """What a request may name, with a producer's rights. `keys` are those of the queue's first shard."""
-    loaded = _readable(cast(list[bytes], await redis.hvals(keys.adapters)))
+async def adapter_names(redis: Any, keys: QueueKeys, workers: Iterable[WorkerInfo]) -> list[str]:
+    """The adapters that a request may name. Needs only a producer's ACL, and the first shard's `keys`."""
+    loaded = _readable(await redis.hvals(keys.adapters))
     return sorted({record.name for record in loaded}.union(*(worker.adapters for worker in workers)))
 
 

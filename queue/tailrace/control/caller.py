@@ -7,37 +7,40 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import msgspec
 
-from tailrace.control.methods import METHODS
-from tailrace.control.wire import (
+from tailrace.control.methods import (
     LONGEST_TIMEOUT_SECONDS,
+    METHODS,
     CallBody,
     ReplyBody,
     body_fields,
     post_command,
     read_body,
 )
-from tailrace.errors import RedisAccessError, RequestError, TailraceError
-from tailrace.messages import Failure
-from tailrace.presence import WorkerInfo, live_workers, now_ms
-from tailrace.producer.link import Link
-from tailrace.producer.router import Router
+from tailrace.control.status import WorkerInfo, live_workers, now_ms
 from tailrace.redis_io.connection import LONGEST_BLOCK_MS
+from tailrace.redis_io.retry import Link
 from tailrace.redis_io.streams import STREAM_START, StoredFields
+from tailrace.routing.router import Router
 from tailrace.safe_text import excerpt
-from tailrace.wire.envelope import WireLimits
-from tailrace.wire.fields import Fields
+from tailrace.wire.codec import Fields
+from tailrace.wire.errors import RedisAccessError, RequestError, TailraceError
+from tailrace.wire.messages import Failure
 from tailrace.wire.pickles import Pickled, summary
+from tailrace.wire.requests import WireLimits
 from tailrace.wire.signing import SigningKey
 
 # Redis ends a blocking read only at its next tick, and a last read must not be cut off.
 _GRACE_SECONDS = 1.0
 
 AnyMethod = str | Callable[..., object]
+
+
+class NoWorkerError(TailraceError):
+    """The queue has no live worker, or none of the given name."""
 
 
 class Reply(msgspec.Struct, kw_only=True):
@@ -77,11 +80,11 @@ class Caller:
                 await link.pipeline([("UNLINK", stream)])
         if not workers:
             raise RedisAccessError(f"Redis did not answer within {timeout:g} s, so the call was not sent")
-        silence = ReplyBody(error=Failure("no_answer", f"the worker did not answer within {timeout:g} s"))
+        no_answer = ReplyBody(error=Failure("no_answer", f"the worker did not answer within {timeout:g} s"))
         replies = []
         for info in workers:
             entry = entries.get(info.instance.encode())
-            answer = self._read(stream, entry, body.method, key) if entry else silence
+            answer = self._read(stream, entry, body.method, key) if entry else no_answer
             replies.append(Reply(worker=info.name, result=answer.result, error=answer.error))
         return replies
 
@@ -98,15 +101,15 @@ class Caller:
     async def _choose(self, name: str | None) -> tuple[Link, list[WorkerInfo]]:
         """A worker is listed on each shard that it serves, and has its inbox on the queue's first.
 
-        One that is named may be in a queue that an alias has left, which may have no other name.
+        A named worker is also looked for in an alias's earlier queues, which may have no other name.
         """
         link, queues = self.link, (await self.router.route()).queues
         for shards in (queue.shards for queue in (queues[:1] if name is None else queues)):
-            listed = [w for keys in shards for w in await link.call(partial(live_workers, link.redis, keys))]
+            listed = await link.call(live_workers, *shards)
             if workers := {(w.name, w.instance): w for w in listed if name in (None, w.name)}:
                 return link.to(shards[0]), [workers[identity] for identity in sorted(workers)]
         named = "" if name is None else f" named '{excerpt(name)}'"
-        raise TailraceError(f"queue '{link.keys.queue}' has no live worker{named}")
+        raise NoWorkerError(f"queue '{link.keys.queue}' has no live worker{named}")
 
     async def _post(
         self,
@@ -116,7 +119,7 @@ class Caller:
         key: SigningKey | None,
         give_up: float,
     ) -> None:
-        now = await link.call(lambda: now_ms(link.redis))
+        now = await link.call(now_ms)
         seconds_left = give_up - time.monotonic()
         fields = fields | {b"deadline": b"%d" % (now + seconds_left * 1000)}
         commands = []
@@ -125,7 +128,7 @@ class Caller:
             entry = fields | {b"signature": key.sign(inbox, fields)} if key else fields
             self.limits.check_entry(entry)
             commands.append(post_command(inbox, entry, max(1, math.ceil(seconds_left))))
-        link.raise_first_error(await link.pipeline(commands))
+        await link.execute_all(commands)
 
     async def _gather(
         self, stream: str, instances: set[bytes], entries: dict[bytes, StoredFields], give_up: float
@@ -140,7 +143,7 @@ class Caller:
         while has_time and not instances <= entries.keys():
             # The last read begins after the time is up, so a pause of this process hides no reply.
             has_time = time.monotonic() < give_up
-            for _, found in await self.link.persist(read):
+            for _, found in await self.link.call_blocking(read):
                 cursor = found[-1][0]
                 for _, fields in found:
                     entries.setdefault(fields.get(b"instance", b""), fields)

@@ -3,12 +3,11 @@
 import math
 import time
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import structlog
 
-from tailrace.control.wire import (
+from tailrace.control.methods import (
     DEFAULT_TIMEOUT_SECONDS,
     LONGEST_TIMEOUT_SECONDS,
     CallBody,
@@ -17,16 +16,16 @@ from tailrace.control.wire import (
     post_command,
     read_body,
 )
-from tailrace.errors import RequestError
-from tailrace.keys import QueueKeys, is_valid_name
-from tailrace.messages import Failure
-from tailrace.presence import now_ms
+from tailrace.control.status import now_ms
 from tailrace.redis_io.connection import LONGEST_BLOCK_MS, connect
-from tailrace.redis_io.retrying import Retrying
+from tailrace.redis_io.keys import QueueKeys, is_valid_name
+from tailrace.redis_io.retry import Retrying
 from tailrace.redis_io.streams import STREAM_START, StoredFields, entry_order
 from tailrace.safe_text import excerpt
-from tailrace.wire.envelope import WireLimits, read_envelope
-from tailrace.wire.fields import AUX_FIELD, Fields
+from tailrace.wire.codec import AUX_FIELD, Fields
+from tailrace.wire.errors import RequestError
+from tailrace.wire.messages import Failure
+from tailrace.wire.requests import WireLimits, entry_bytes, read_envelope
 from tailrace.wire.signing import SigningKey, check_signature
 
 REPLY_LIFETIME_SECONDS = 60
@@ -37,13 +36,14 @@ _CALL_FIELDS = (b"id", b"deadline", b"v", b"body", b"json", b"signature")
 class Call:
     id: str
     wants_json: bool
+    size: int = 0  # in bytes
     verified: bool = False
     expires: float = math.inf  # by `time.monotonic`
     body: CallBody | RequestError
 
 
 class SeenCalls:
-    """Kept in memory, since whoever can replay a call could also make Redis forget it."""
+    """Call ids, kept in memory because whoever can replay a call could also make Redis forget it."""
 
     def __init__(self) -> None:
         self._deadlines: dict[str, int] = {}
@@ -51,19 +51,19 @@ class SeenCalls:
         self._forgotten_until = 0
 
     def is_repeat(self, call_id: str, deadline: int, now: int) -> bool:
-        """Notes the call. Raises `RequestError` if it is too late to run."""
+        """Records the call. Raises `RequestError` if its deadline has passed."""
         if call_id in self._deadlines:
             return True
         if deadline <= max(now, self._forgotten_until):
             raise RequestError("deadline_exceeded", "the call's deadline passed before it was run")
-        for lapsed in [other for other, moment in self._deadlines.items() if moment <= now]:
-            self._forgotten_until = max(self._forgotten_until, self._deadlines.pop(lapsed))
+        for expired in [other for other, moment in self._deadlines.items() if moment <= now]:
+            self._forgotten_until = max(self._forgotten_until, self._deadlines.pop(expired))
         self._deadlines[call_id] = deadline
         return False
 
 
 class Inbox:
-    """`instance` is random for each process, so no other worker ever reads or verifies its calls."""
+    """`instance` is random for each process, so no other worker ever reads or verifies this one's calls."""
 
     def __init__(
         self, url: str, keys: QueueKeys, instance: str, key: SigningKey | None, limits: WireLimits
@@ -91,11 +91,12 @@ class Inbox:
             failure = Failure(error.code, f"the method ran, but its result cannot be sent: {error.message}")
             fields = self._reply_fields(call, ReplyBody(error=failure))
         command = post_command(self._keys.replies(call.id), fields, REPLY_LIFETIME_SECONDS)
-        await self._retrying(partial(self._redis.execute_command, *command))
+        await self._retrying(self._redis.execute_command, *command)
 
     async def _read(self) -> tuple[bytes, StoredFields, int, float] | None:
-        """Always from the stream's start, so it needs no cursor that a failover could outdate."""
-        if self._taken:  # not before now, or a lost reply to this would lose the call
+        """Every read is from the stream's start, so there is no cursor for a failover to outdate."""
+        # A call is deleted only at the next read, so that a retry after a lost reply finds it again.
+        if self._taken:
             await self._redis.xdel(self._stream, self._taken)
             self._taken = None
         streams = await self._redis.xread({self._stream: STREAM_START}, count=1, block=LONGEST_BLOCK_MS)
@@ -112,7 +113,7 @@ class Inbox:
         if not is_valid_name(call_id):
             log.warning("dropped a call", reason="it has no valid id")
             return None
-        call = Call(id=call_id, wants_json=b"json" in fields, body=CallBody(""))
+        call = Call(id=call_id, wants_json=b"json" in fields, size=entry_bytes(fields), body=CallBody(""))
         try:
             deadline = self._deadline(entry_id, fields, now)
             if b"signature" in fields:

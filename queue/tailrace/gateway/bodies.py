@@ -9,37 +9,38 @@ import msgspec
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
-from tailrace.errors import RequestError
-from tailrace.openai_format.json_bodies import decode_body
+from tailrace.api.fields import decode_json
 from tailrace.safe_text import excerpt
+from tailrace.wire.errors import RequestError
 
+LARGE_BODY_BYTES = 2**17  # A larger body is decoded in a thread.
 _UPLOAD_SECONDS = 60
 _MAX_FORM_FIELDS = 64
 
 
 async def read_json(request: Request, max_bytes: int) -> bytes:
-    """The body as it came, for `decode_json`."""
+    """The raw body. `decode_body` is a step of its own, so that a large body can be decoded in a thread."""
     # A web page can post any other type to loopback without the browser asking first.
-    _check_type(request, "application/json")
-    return b"".join([piece async for piece in _pieces(request, max_bytes)])
+    check_type(request, "application/json")
+    return b"".join([piece async for piece in _read_limited(request, max_bytes)])
 
 
-def decode_json(data: bytes) -> Any:
+def decode_body(data: bytes) -> Any:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise RequestError("invalid_request", "the body is UTF-16: send it as UTF-8")
     try:
-        return decode_body(data.removeprefix(codecs.BOM_UTF8))
+        return decode_json(data.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         problem = excerpt(str(error), 200)
         raise RequestError("invalid_request", f"the body is not valid JSON in UTF-8: {problem}") from None
 
 
 async def read_form(request: Request, max_bytes: int) -> dict[str, Any]:
-    """Text, bytes for a file, and a list for a name that ends in `[]`. An empty field is unset."""
-    _check_type(request, "multipart/form-data")
-    pieces = _pieces(request, max_bytes)
+    """A field is text, or bytes for a file, or a list if its name ends in `[]`. An empty one is unset."""
+    check_type(request, "multipart/form-data")
+    pieces = _read_limited(request, max_bytes)
     parser = MultiPartParser(request.headers, pieces, max_files=1, max_fields=_MAX_FORM_FIELDS)
-    parser.spool_max_size = max_bytes  # so that the gateway needs no disk
+    parser.spool_max_size = max_bytes  # An upload stays in memory, so the gateway needs no disk.
     try:
         form = await parser.parse()
     except MultiPartException as error:
@@ -56,14 +57,14 @@ async def read_form(request: Request, max_bytes: int) -> dict[str, Any]:
     return fields
 
 
-def _check_type(request: Request, media_type: str) -> None:
+def check_type(request: Request, media_type: str) -> None:
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != media_type:
         raise RequestError("unsupported_media_type", f"send the body with `Content-Type: {media_type}`")
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise RequestError("unsupported_media_type", "send the body without a Content-Encoding")
 
 
-async def _pieces(request: Request, max_bytes: int) -> AsyncGenerator[bytes, None]:
+async def _read_limited(request: Request, max_bytes: int) -> AsyncGenerator[bytes, None]:
     def check(size: int) -> None:
         if size > max_bytes:
             raise RequestError("body_too_large", f"the body is larger than the limit of {max_bytes} bytes")

@@ -1,1 +1,1 @@
-"""How to reach Redis, and what to do when it fails. Nothing here knows of queues."""
+"""How to reach Redis: keys, connections, retries and Lua scripts."""

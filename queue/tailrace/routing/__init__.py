@@ -1,1 +1,1 @@
-"""Making shards and changing aliases. `tailrace.routes` reads what is stored here."""
+"""Shards, aliases and tenants' weights. A plain queue needs none of this."""

@@ -6,17 +6,17 @@ from typing import Any
 
 import msgspec
 
-from tailrace.errors import TailraceError
-from tailrace.keys import QueueKeys
-from tailrace.redis_io.lua import read_script
-from tailrace.routes import FRESH_SECONDS, StoredAlias, decode_alias, read_alias, read_layout
+from tailrace.redis_io.keys import QueueKeys
+from tailrace.redis_io.scripts import Script
+from tailrace.routing.routes import FRESH_SECONDS, StoredAlias, decode_alias, read_alias, read_layout
 from tailrace.routing.weights import copy_weights
+from tailrace.wire.errors import TailraceError
 
-_SWAP_ALIAS = read_script("routing/swap_alias.lua")
+_SWAP_ALIAS = Script("routing/swap_alias.lua")
 
 
 async def point_alias(redis: Any, keys: QueueKeys, target: str) -> None:
-    """When it returns, every producer submits to `target`. The alias's own name as `target` removes it."""
+    """On return, every producer submits to `target`. Pointing an alias at its own name removes it."""
     beyond = (await read_alias(redis, QueueKeys(keys.namespace, target))).target
     if target not in (keys.queue, beyond):
         raise TailraceError(f"'{target}' is itself an alias: name its queue, '{beyond}'")
@@ -30,7 +30,7 @@ async def point_alias(redis: Any, keys: QueueKeys, target: str) -> None:
         alias = StoredAlias(target=current, others=before.others | {other: int(time.time())})
         alias.others = alias.recent_others()
         wanted = msgspec.json.encode(alias)
-        if not await redis.eval(_SWAP_ALIAS, 1, keys.route, stored or "", wanted):
+        if not await redis.execute_command(*_SWAP_ALIAS.command(keys, expected=stored or "", wanted=wanted)):
             raise TailraceError(f"another command changed the alias '{keys.queue}' meanwhile: try again")
         stored = wanted
         await sleep(FRESH_SECONDS)

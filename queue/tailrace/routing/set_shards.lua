@@ -1,8 +1,11 @@
 #!lua flags=allow-oom
 -- Gives a queue its shards, unless it has some.
-local ROUTE, REQUESTS, WORKERS = KEYS[1], KEYS[2], KEYS[3]
-local for_unused_queue, for_used_queue = ARGV[1], ARGV[2] -- StoredShards as JSON
-local restores = ARGV[3] == '1' -- the caller serves these shards already, and Redis has lost the list
+-- @key ROUTE
+-- @key REQUESTS
+-- @key WORKERS
+-- @arg for_unused_queue   StoredShards as JSON
+-- @arg for_used_queue     the same with `was_plain` set
+-- @arg restores: boolean  the caller serves these shards already, and Redis has lost the list
 -- Returns 0 if live workers serve the queue without shards.
 
 if redis.call('HGET', ROUTE, 'shards') then return 1 end

@@ -7,19 +7,19 @@ from typing import Any
 
 import msgspec
 
-from tailrace.errors import TailraceError
-from tailrace.keys import QueueKeys, is_valid_name
-from tailrace.redis_io.lua import read_script
-from tailrace.routes import Layout, StoredShards, later_shard_name, read_layout
+from tailrace.redis_io.keys import QueueKeys, is_valid_name
+from tailrace.redis_io.scripts import Script
+from tailrace.routing.routes import Layout, StoredShards, later_shard_name, read_layout
 from tailrace.routing.weights import copy_weights
+from tailrace.wire.errors import TailraceError
 
 MOST_SHARDS = 64
 _SLOTS = 16384
-_SET_SHARDS = read_script("routing/set_shards.lua")
+_SET_SHARDS = Script("routing/set_shards.lua")
 
 
 def shard_names(queue: str, shards: int) -> list[str]:
-    """Each hashes into its own equal part of Cluster's slots, so nodes with equal ranges get equal shares."""
+    """Each name hashes into its own equal part of the Cluster's slots, which spreads shards evenly."""
     names = [queue]
     width = _SLOTS / shards
     first_part = _slot(queue) // width
@@ -31,7 +31,7 @@ def shard_names(queue: str, shards: int) -> list[str]:
 
 
 async def ensure_shards(redis: Any, keys: QueueKeys, shards: int) -> Layout:
-    """Raises `TailraceError` if the queue has another number of them."""
+    """Raises `TailraceError` if the queue already has another number of shards."""
     if not 1 <= shards <= MOST_SHARDS:
         raise TailraceError(f"a queue has from 1 to {MOST_SHARDS} shards, not {shards}")
     names = shard_names(keys.queue, shards)
@@ -53,10 +53,10 @@ async def ensure_shards(redis: Any, keys: QueueKeys, shards: int) -> Layout:
 
 
 async def store_shards(redis: Any, keys: QueueKeys, names: Sequence[str], *, restores: bool) -> bool:
-    """See set_shards.lua."""
-    forms = (msgspec.json.encode(StoredShards(names=list(names), was_plain=used)) for used in (False, True))
-    named = keys.route, keys.requests, keys.workers
-    return bool(await redis.eval(_SET_SHARDS, len(named), *named, *forms, int(restores)))
+    """False if live workers serve the queue without shards. `restores` overrides that, after data loss."""
+    unused, used = (msgspec.json.encode(StoredShards(names=list(names), was_plain=b)) for b in (False, True))
+    command = _SET_SHARDS.command(keys, for_unused_queue=unused, for_used_queue=used, restores=restores)
+    return bool(await redis.execute_command(*command))
 
 
 def _slot(hash_tag: str) -> int:

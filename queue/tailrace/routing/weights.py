@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
-from tailrace.errors import TailraceError
-from tailrace.keys import QueueKeys
-from tailrace.redis_io.lua import read_script
+from tailrace.redis_io.keys import QueueKeys
+from tailrace.redis_io.scripts import Script
 from tailrace.safe_text import excerpt
-from tailrace.wire.envelope import MAX_TEXT_BYTES
+from tailrace.wire.errors import TailraceError
+from tailrace.wire.requests import MAX_TEXT_BYTES
 
 DEFAULT_WEIGHT, LEAST_WEIGHT, MOST_WEIGHT = 1.0, 0.001, 1000.0
-_ADD_WEIGHTS = read_script("routing/add_weights.lua")
+_ADD_WEIGHTS = Script("routing/add_weights.lua")
 
 
 async def set_weight(redis: Any, keys: QueueKeys, tenant: str, weight: float) -> None:
@@ -27,7 +27,7 @@ async def set_weight(redis: Any, keys: QueueKeys, tenant: str, weight: float) ->
 
 
 async def read_weights(redis: Any, keys: QueueKeys) -> dict[str, float]:
-    """Those that are set, as the claim script reads them."""
+    """The weights that are set. An invalid one reads as the default, as it does in the claim script."""
     stored = await redis.hgetall(keys.weights)
     return {name.decode(errors="replace"): _weight_in(text) for name, text in sorted(stored.items())}
 
@@ -36,7 +36,7 @@ async def copy_weights(redis: Any, source: QueueKeys, targets: Iterable[QueueKey
     """A tenant that has a weight in a target already keeps it."""
     if weights := await redis.hgetall(source.weights):
         for target in targets:
-            await redis.eval(_ADD_WEIGHTS, 1, target.weights, *chain.from_iterable(weights.items()))
+            await redis.execute_command(*_ADD_WEIGHTS.command(target, items=chain(*weights.items())))
 
 
 def _weight_in(text: bytes) -> float:

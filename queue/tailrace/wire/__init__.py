@@ -1,1 +1,1 @@
-"""Messages as bytes, and as the fields of stream entries. Nothing here touches Redis."""
+"""The messages, and their encoding as the fields of stream entries. Nothing here touches Redis."""

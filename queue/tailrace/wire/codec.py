@@ -5,28 +5,35 @@ Encoders and decoders keep no state between calls, so threads may share them.
 """
 
 import base64
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
-import numpy as np
 from msgspec.msgpack import Ext
 
-from tailrace.errors import RequestError
 from tailrace.safe_text import excerpt
+from tailrace.wire.errors import RequestError
 from tailrace.wire.nesting import MAX_DEPTH, MAX_VALUES, check_json, check_msgpack
 from tailrace.wire.pickles import Pickled
 from tailrace.wire.tensors import RawTensor, is_dtype, is_torch_tensor
+
+if TYPE_CHECKING:
+    import numpy as np
 
 AUX_THRESHOLD_BYTES = 256
 CLOUDPICKLE_EXT_TYPE = 2
 PICKLE_EXT_TYPES = (1, CLOUDPICKLE_EXT_TYPE)
 RAW_BYTES_EXT_TYPE = 3
+_TENSOR_EXT_TYPE = 4  # only between trusted processes, and never in Redis
 SCALAR_TYPES = frozenset({int, float, str, bool, type(None)})
 
+AUX_FIELD = re.compile(rb"aux([1-9][0-9]{0,8})(_ref)?")
+
 Buffer = bytes | bytearray | memoryview
+Fields = dict[bytes, bytes | memoryview]  # of a stream entry
 T = TypeVar("T")
 
 
@@ -75,6 +82,8 @@ def encode_json(value: object) -> bytes:
 
 
 def _lowered(value: Any) -> object:
+    import numpy as np
+
     if isinstance(value, np.ndarray):
         return RawTensor.from_numpy(value)
     if is_torch_tensor(value):
@@ -121,7 +130,7 @@ def _read_ext_or_pickle(code: int, data: memoryview) -> memoryview | Pickled:
 
 
 def looks_like_tensor(value: object) -> bool:
-    """For places whose type does not say whether they hold a tensor."""
+    """Recognizes `[dtype, shape, data]` where no annotation says that a value is a tensor."""
     return (
         isinstance(value, list)
         and len(value) == 3
@@ -210,7 +219,7 @@ class Decoder(Generic[T]):
             if not isinstance(value, list) or len(value) != 3 or {*map(type, value)} - {int, type(None)}:
                 raise TypeError("a slice must be [start, stop, step]")
             return slice(*value)
-        if wanted is np.ndarray:
+        if (wanted.__module__, wanted.__name__) == ("numpy", "ndarray"):
             return aux.tensor(value).to_numpy(copy=self._copy)
         if (wanted.__module__, wanted.__name__) == ("torch", "Tensor"):
             return self._to_torch(aux.tensor(value))
@@ -234,3 +243,50 @@ class Decoder(Generic[T]):
 
     def _to_torch(self, tensor: RawTensor) -> object:
         return tensor.to_torch(copy=self._copy or self._pin, pin=self._pin)
+
+
+class TrustedCodec(Generic[T]):
+    """One end of a channel between Tailrace's own processes, which carries a message in every step.
+
+    `Decoder` walks a body in Python, to bound it and to find the tensors that no annotation announces. That
+    is too slow for a step, so here nothing is checked, and an ext type marks each tensor. Every tensor has an
+    aux buffer, and arrives as a read-only NumPy array. Only one thread at a time may decode.
+    """
+
+    def __init__(self, incoming_type: Any) -> None:
+        self._decoder = msgspec.msgpack.Decoder(incoming_type, ext_hook=self._read_tensor)
+        self._buffers: Sequence[Buffer] = ()
+
+    @staticmethod
+    def encode(message: object) -> list[Buffer]:
+        aux: list[Buffer] = []
+
+        def set_aside(value: object) -> object:
+            tensor = _lowered(value)
+            if not isinstance(tensor, RawTensor):
+                return tensor
+            aux.append(tensor.data)
+            return Ext(_TENSOR_EXT_TYPE, msgspec.msgpack.encode((tensor.dtype, tensor.shape, len(aux))))
+
+        return [msgspec.msgpack.encode(message, enc_hook=set_aside), *aux]
+
+    def decode(self, buffers: Sequence[Buffer]) -> T:
+        self._buffers = buffers
+        message: T = self._decoder.decode(buffers[0])
+        self._buffers = ()
+        return message
+
+    def _read_tensor(self, code: int, data: memoryview) -> "np.ndarray":
+        dtype, shape, number = msgspec.msgpack.decode(data)
+        return RawTensor(dtype, tuple(shape), memoryview(self._buffers[number])).to_numpy(copy=False)
+
+
+def msgpack_fields(message: object) -> Fields:
+    """A message's buffers as the fields `body`, `aux1`, `aux2` and so on."""
+    body, *aux = Encoder().encode(message)
+    return {b"body": bytes(body), **{b"aux%d" % n: memoryview(buffer) for n, buffer in enumerate(aux, 1)}}
+
+
+def aux_buffers(fields: Mapping[bytes, Buffer]) -> dict[int, Buffer]:
+    matches = ((AUX_FIELD.fullmatch(name), value) for name, value in fields.items())
+    return {int(match[1]): value for match, value in matches if match and not match[2]}

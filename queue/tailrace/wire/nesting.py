@@ -5,12 +5,13 @@ One byte of msgpack can become a Python list, so a limit on bytes alone does not
 
 from itertools import accumulate
 
-from tailrace.errors import RequestError
+from tailrace.wire.errors import RequestError
 
 MAX_DEPTH = 64
 MAX_VALUES = 2**21
 # A list or map costs far more to build and check than a number, so it counts as this many more values.
 _CONTAINER_WEIGHT = 16
+MAX_VALUES_PER_BYTE = 1 + _CONTAINER_WEIGHT
 
 # What follows a msgpack tag: so many bytes, or a length of so many bytes.
 _FIXED_BYTES = dict(zip(range(0xCA, 0xD9), (4, 8, 1, 2, 4, 8, 1, 2, 4, 8, 2, 3, 5, 9, 17), strict=True))

@@ -6,8 +6,8 @@ import traceback
 from importlib.util import find_spec
 from typing import Any
 
-from tailrace.errors import RequestError
 from tailrace.safe_text import excerpt
+from tailrace.wire.errors import RequestError
 from tailrace.wire.tensors import RawTensor, is_torch_tensor
 
 

@@ -1,14 +1,11 @@
-"""Read a request body, forgiving what other languages' encoders do where the meaning is clear."""
+"""The lenient reading of a request body: it restores tensors, and forgives other languages' encoders."""
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
-import numpy as np
 
-from tailrace.errors import RequestError
-from tailrace.messages import Request
 from tailrace.safe_text import excerpt
 from tailrace.wire.codec import (
     PICKLE_EXT_TYPES,
@@ -18,7 +15,12 @@ from tailrace.wire.codec import (
     looks_like_tensor,
     read_ext,
 )
+from tailrace.wire.errors import RequestError
+from tailrace.wire.messages import Request
 from tailrace.wire.nesting import MAX_VALUES
+
+if TYPE_CHECKING:
+    import numpy as np
 
 # Under these fields 8.0 means 8. Elsewhere, as in a schema or a tool call, a float stays a float.
 _NUMERIC_FIELDS = (
@@ -28,6 +30,7 @@ _NUMERIC_FIELDS = (
     "inputs",
     "token_type_ids",
     "mm_processor_kwargs",
+    "thinking_token_budget",
 )
 _FIELDS_WITH_TENSORS = ("prompt_embeds", "audio", "messages", "inputs", "token_type_ids", "mm_inputs")
 _WIRE_INTEGERS = range(-(2**63), 2**64)
@@ -44,8 +47,7 @@ def read_request_body(body: bytes, aux: Mapping[int, Buffer], *, is_json: bool) 
         plain = _from_json(body) if is_json else msgspec.msgpack.decode(body)
         if not isinstance(plain, dict):
             raise RequestError("invalid_request", f"the body must be a map, not {type(plain).__name__}")
-        tidy = _tidied(plain, (), AuxBuffers(aux, base64_text=is_json))
-        return msgspec.convert(tidy, Request)
+        return msgspec.convert(_normalized(plain, (), AuxBuffers(aux, base64_text=is_json)), Request)
 
 
 def _from_json(body: bytes) -> Any:
@@ -57,7 +59,7 @@ def _from_json(body: bytes) -> Any:
         raise
 
 
-def _tidied(value: Any, path: Path, aux: AuxBuffers) -> Any:
+def _normalized(value: Any, path: Path, aux: AuxBuffers) -> Any:
     if value is None:
         return None
     field = path[0] if path else ""
@@ -79,13 +81,15 @@ def _tidied(value: Any, path: Path, aux: AuxBuffers) -> Any:
     if isinstance(value, list):
         if {*map(type, value)} == {int} and min(value) in _WIRE_INTEGERS and max(value) in _WIRE_INTEGERS:
             return value
-        return [_tidied(item, (*path, index), aux) for index, item in enumerate(value)]
+        return [_normalized(item, (*path, index), aux) for index, item in enumerate(value)]
     if isinstance(value, dict):
         keys = [_map_key(key, path) for key in value]
-        return {key: _tidied(item, (*path, key), aux) for key, item in zip(keys, value.values(), strict=True)}
+        return {
+            key: _normalized(item, (*path, key), aux) for key, item in zip(keys, value.values(), strict=True)
+        }
     if isinstance(value, msgspec.msgpack.Ext):
         if value.code in PICKLE_EXT_TYPES and path[:-1] == ("sampling", "logits_processors"):
-            return value  # nothing loads it until `trust_pickles` has verified the entry
+            return value  # A pickle stays opaque until the entry's signature has verified.
         _ext_data(value, path)
     raise _invalid(path, "a msgpack ext value is allowed only as a tensor's data")
 
@@ -122,7 +126,7 @@ def _ext_data(value: msgspec.msgpack.Ext, path: Path) -> memoryview:
         raise _invalid(path, error.message, error.code) from None
 
 
-def _tensor(value: Any, path: Path, aux: AuxBuffers) -> np.ndarray:
+def _tensor(value: Any, path: Path, aux: AuxBuffers) -> "np.ndarray":
     if isinstance(value, msgspec.msgpack.Ext):
         _ext_data(value, path)
     if isinstance(value, list) and len(value) == 3:
@@ -136,11 +140,11 @@ def _tensor(value: Any, path: Path, aux: AuxBuffers) -> np.ndarray:
 
 
 def _has_tensor_form(value: Any) -> bool:
-    """Whatever its dtype, so that a wrong one is reported as that."""
+    """Unlike `looks_like_tensor`, this takes any dtype, so that a wrong dtype is reported as such."""
     return isinstance(value, list) and len(value) == 3 and isinstance(value[1], list)
 
 
-def _token_ids(tensor: np.ndarray, path: Path) -> list[int]:
+def _token_ids(tensor: "np.ndarray", path: Path) -> list[int]:
     if tensor.ndim != 1 or tensor.dtype.kind not in "iu":
         found = f"{tensor.dtype} of shape {list(tensor.shape)}"
         raise _invalid(path, f"a tensor of token ids must hold integers in one dimension, not {found}")
@@ -153,6 +157,6 @@ def _token_ids(tensor: np.ndarray, path: Path) -> list[int]:
 
 
 def _invalid(path: Path, problem: str, code: str = "invalid_request") -> RequestError:
-    """In the form of msgspec's own messages."""
+    """The error names its path as msgspec's own errors do."""
     steps = (f"[{step}]" if isinstance(step, int) else f".{excerpt(step)}" for step in path)
     return RequestError(code, f"{problem} - at `${excerpt(''.join(steps), 120)}`")

@@ -1,4 +1,4 @@
-"""HMAC signatures on stream entries. They are what allows a pickle to be loaded."""
+"""HMAC signatures on stream entries. A pickle is loaded only from an entry whose signature verifies."""
 
 import hashlib
 import hmac
@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from tailrace.errors import RequestError, TailraceError
+from tailrace.wire.errors import RequestError, TailraceError
 
 SHORTEST_KEY_BYTES, LONGEST_KEY_BYTES = 16, 4096
 
@@ -61,7 +61,7 @@ def check_signature(key: SigningKey | None, stream: str, fields: SignedFields) -
 
 
 def key_source(text: str | None, file: Path | None) -> KeySource:
-    """From a command's two options. Empty text is unset, as when a template leaves a variable blank."""
+    """The key from a command's two options. Empty text is unset, as a template may leave it blank."""
     if text and file:
         raise TailraceError("give --signing-key or --signing-key-file, not both")
     return text or file

@@ -1,4 +1,4 @@
-"""Tensors as `[dtype, shape, data]`: C order, little-endian. Torch is imported only on demand."""
+"""Tensors as `[dtype, shape, data]`: C order, little-endian. NumPy and torch are imported only on demand."""
 
 import math
 import re
@@ -6,12 +6,11 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from tailrace.errors import RequestError
 from tailrace.safe_text import excerpt
+from tailrace.wire.errors import RequestError
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
 MAX_DIMENSIONS = 32
@@ -57,7 +56,9 @@ class RawTensor:
     data: memoryview
 
     @classmethod
-    def from_numpy(cls, array: np.ndarray) -> "RawTensor":
+    def from_numpy(cls, array: "np.ndarray") -> "RawTensor":
+        import numpy as np
+
         dtype = array.dtype.newbyteorder("<")
         if not is_dtype(dtype.str):
             raise TypeError(f"an array of dtype {array.dtype} cannot be sent: use numbers or booleans")
@@ -79,6 +80,8 @@ class RawTensor:
     @classmethod
     def checked(cls, dtype: object, shape: object, data: memoryview) -> "RawTensor":
         """Refuse what does not describe `data`, before anything is allocated for it."""
+        import numpy as np
+
         if not isinstance(dtype, str) or not is_dtype(dtype):
             shown = excerpt(dtype) if isinstance(dtype, str) else type(dtype).__name__
             raise _invalid(
@@ -94,14 +97,14 @@ class RawTensor:
     def has_torch_dtype(self) -> bool:
         return self.dtype in _TORCH_NAMES
 
-    def to_numpy(self, *, copy: bool) -> np.ndarray:
+    def to_numpy(self, *, copy: bool) -> "np.ndarray":
         """Shared data is read-only. NumPy has no bfloat16, so that is widened, exactly, to float32."""
         if self.dtype.startswith("float8"):
             raise _invalid(f"dtype {self.dtype} has no NumPy form")
         if self.dtype == "bfloat16":
-            widened = self._bits(copy=False).astype(np.uint32)
+            widened = self._bits(copy=False).astype("uint32")
             widened <<= 16
-            return widened.view(np.float32)
+            return widened.view("float32")
         return self._bits(copy=copy)
 
     def to_torch(self, *, copy: bool, pin: bool) -> "torch.Tensor":
@@ -117,10 +120,17 @@ class RawTensor:
             return tensor.pin_memory()
         return tensor
 
-    def _bits(self, *, copy: bool) -> np.ndarray:
+    def _bits(self, *, copy: bool) -> "np.ndarray":
+        import numpy as np
+
         dtype = _TORCH_NAMES.get(self.dtype, self.dtype)
         view = np.frombuffer(self.data.toreadonly(), dtype).reshape(self.shape)
         return view.copy() if copy or not view.flags.aligned else view
+
+
+def as_numpy(value: Any) -> Any:
+    """A torch tensor becomes a NumPy array. Any other value is returned as it is."""
+    return RawTensor.from_torch(value).to_numpy(copy=False) if is_torch_tensor(value) else value
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:

@@ -1,14 +1,13 @@
 import gzip
 import io
 import json
-from pathlib import Path
+import zipfile
 
 import pytest
 
 from tailrace import TailraceError
-from tailrace.batch.input_file import read_rows
-from tailrace.batch.lines import LONGEST_LINE
-from tailrace.batch.rows import InputOptions
+from tailrace.batch.inputs.lines import MAX_LINE_LENGTH
+from tests.support.batch_files import rows_of
 
 PROMPTS = {"a": "Où est le café?", "b": 'Say "yes", or; no', "c": "日本語\u2028🙂"}
 CLEAN = {
@@ -33,6 +32,8 @@ SAVED_AS = {
     "BOM": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "UTF-16-LE with no mark": lambda text: text.encode("utf-16-le"),
+    "UTF-32 with no mark": lambda text: text.encode("utf-32-le"),
     "UTF-32": lambda text: text.encode("utf-32"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
@@ -40,13 +41,15 @@ SAVED_AS = {
     "no last newline": lambda text: text.rstrip("\n").encode(),
     "trailing spaces": lambda text: text.replace("\n", "  \n").encode(),
     "code fence": lambda text: f"```text\n{text}\n```\n\n".encode(),
+    "gzip": lambda text: gzip.compress(text[:9].encode()) + gzip.compress(text[9:].encode()),
     "joined files": lambda text: text.replace("\n", "\n\ufeff").encode(),
 }
 
 
-def rows_of(data, name, notes=None, **options):
-    file = io.BytesIO(data if isinstance(data, bytes) else data.encode())
-    return list(read_rows(file, Path(name), InputOptions(**options), ([] if notes is None else notes).append))
+def zipped(text):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr(zipfile.ZipInfo("in"), text)
+    return file.getvalue()
 
 
 def prompts_of(data, name, **options):
@@ -65,6 +68,7 @@ def test_how_a_file_was_saved_changes_nothing(name, saved_as):
     [
         "id;prompt\na;one, two\nb;three\n",
         "id\tprompt\na\tone, two\nb\tthree\n",
+        "id\tprompt\na\tone, two\n\nb\tthree\n\n",
         'ID,Prompt\na,"one, two"\nb,three\n',
         'PROMPT , Custom ID \n"one, two" , a\n three , b\n',
         '"id","prompt"\n"a","one, two"\n"b","three"\n',
@@ -193,7 +197,12 @@ def test_half_a_surrogate_pair_reads_as_the_replacement_character():
 @pytest.mark.parametrize("name", [b"custom_id", b"id"])
 def test_a_row_that_cannot_be_decoded_keeps_its_id(name, rest):
     broken, sound = rows_of(b'{"%s": "caf\\u00e9", %s\n{"prompt": "a"}\n' % (name, rest), "in.jsonl")
-    assert (broken.custom_id, bool(broken.fault), sound.fault) == ("café", True, None)
+    assert (broken.custom_id, bool(broken.error), sound.error) == ("café", True, None)
+
+
+def test_a_title_in_another_encoding_is_one_error_row_of_jsonl():
+    title, row = rows_of('Café\n{"prompt": "a"}\n'.encode("cp1252"), "in.jsonl")
+    assert ("--encoding" in title.error.message, row.body) == (True, {"prompt": "a"})
 
 
 def test_an_unnamed_index_column_is_no_part_of_the_prompt():
@@ -222,6 +231,13 @@ def test_another_encoding_is_named_and_can_be_given():
 
 
 @pytest.mark.parametrize(
+    ("saved_as", "given"), [("utf-8-sig", "cp1252"), ("utf-16", "cp1252"), ("utf-16-le", "utf-16-le")]
+)
+def test_a_byte_order_mark_overrides_the_given_encoding_and_nothing_else_does(saved_as, given):
+    assert prompts_of("一 is one\n".encode(saved_as), "in.txt", encoding=given) == {"row-1": "一 is one"}
+
+
+@pytest.mark.parametrize(
     ("name", "data", "options", "cause"),
     [
         ("in.csv", "id,question\n1,Why?\n", {}, "--column"),
@@ -244,8 +260,14 @@ def test_another_encoding_is_named_and_can_be_given():
         ("in.txt", "Why is the sky blue?\nWhy?\0\n", {}, "line 2: .*NUL"),
         ("in.txt", "a+3/8-b\n", {"encoding": "utf-7"}, "line 1: it is not utf-7"),
         ("prompts", "Why?\n", {}, "--format"),
-        ("in.jsonl", gzip.compress(b"{}", mtime=0), {}, "gzip"),
-        ("in.csv", b"PK\x03\x04", {}, "spreadsheet"),
+        ("in.jsonl", gzip.compress(b"{}", mtime=0)[:-3], {}, "gzip is damaged or cut short"),
+        ("in.parquet", CLEAN["in.csv"], {}, "cannot be read as Parquet"),
+        ("in.jsonl", '{"a": 1}\n{"b": 2}\n', {"column": "c"}, "no column 'c'.* are a, b"),
+        ("in.csv", zipped(CLEAN["in.csv"]), {}, "spreadsheet"),
+        ("in.jsonl", zipped(CLEAN["in.jsonl"]), {}, "zip"),
+        ("in.txt", "{\\rtf1\\ansi\nWhy?}", {}, "Rich Text"),
+        ("in.txt", "一 is one\nWhy?\n".encode("utf-16-le"), {}, "--encoding.*utf-16-le"),
+        ("in.txt", "日本 is Japan\n".encode("utf-16-le"), {}, "--encoding.*utf-16-le"),
         ("in.txt", "Why?\n", {"encoding": "nonsense"}, "nonsense"),
         ("in.txt", "Why?\n", {"column": "a"}, "--column"),
         ("in.jsonl", "{}\n", {"system": "a"}, "--system"),
@@ -258,10 +280,20 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(name, data, option
 
 def test_an_unquoted_comma_is_a_fault_of_its_row_and_never_a_shorter_prompt():
     bad, good = rows_of("id,prompt\na,one, two\nb,three\n", "in.csv")
-    assert (bad.custom_id, good.fault) == ("a", None)
-    assert "quotes" in bad.fault.message
+    assert (bad.custom_id, good.error) == ("a", None)
+    assert "quotes" in bad.error.message
 
 
 def test_a_line_past_the_limit_is_one_fault():
-    long, short = rows_of('{"prompt": "' + "a" * LONGEST_LINE + '"}\n{"prompt": "a"}\n', "in.jsonl")
-    assert (long.fault.code, short.line, short.body) == ("too_large", 2, {"prompt": "a"})
+    long, short = rows_of('{"prompt": "' + "a" * MAX_LINE_LENGTH + '"}\n{"prompt": "a"}\n', "in.jsonl")
+    assert (long.error.code, short.line, short.body) == ("too_large", 2, {"prompt": "a"})
+
+
+def test_gzip_is_unpacked_whatever_the_file_is_named_and_read_as():
+    packed = gzip.compress(CLEAN["in.csv"].encode())
+    assert rows_of(packed, "download", format="csv") == rows_of(CLEAN["in.csv"], "in.csv")
+
+
+def test_a_column_named_system_may_hold_the_prompts():
+    [row] = rows_of("id,system\n1,Linux\n", "in.csv", column="system")
+    assert row.body["messages"] == [{"role": "user", "content": "Linux"}]

@@ -10,12 +10,12 @@ def test_new_rows_keep_the_rate_when_no_worker_is_listed(monkeypatch, capsys):
     progress.count(SimpleNamespace(error=None))
     progress.tokens += 3
 
-    progress.tell_workers(False)
+    progress.set_has_worker(False)
     progress.show()
     said = capsys.readouterr().err
     assert "rows/s" in said
     assert "worker" not in said
 
-    progress.tell_workers(False)
+    progress.set_has_worker(False)
     progress.show()
     assert "1/2 rows, waiting for a worker" in capsys.readouterr().err

@@ -5,16 +5,16 @@ import os
 import re
 import signal
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import redis
 
 from tailrace import AsyncClient, TailraceError
-from tailrace.batch.batch_queue import BatchQueue
-from tailrace.batch.journal import Journal
-from tailrace.keys import QueueKeys
-from tests.queue.batch.conftest import QUEUE, prompt_of, read_output, request_line, tokens_of
+from tailrace.batch.private_queue import remove_redis_data, start_redis
+from tailrace.batch.submission import BatchQueue
+from tailrace.redis_io.keys import QueueKeys
+from tests.support.batch_files import QUEUE, prompt_of, read_output, request_line, tokens_of
 from tests.support.redis import FaultyProxy, RedisServer, eventually, wait_until
 from tests.support.stand_in import expected_tokens
 from tests.support.terminal import Terminal
@@ -134,13 +134,14 @@ async def test_rows_written_but_not_freed_are_freed_by_the_next_run(batch, monke
     assert await batch_keys(redis_client) == []
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("has_ended", [True, False])
 async def test_a_request_is_freed_although_the_next_run_refuses_its_row(
     folder, start_batch, redis_url, redis_client, tiny_model, has_ended
 ):
     keys = QueueKeys(queue="later")
     options = await strand_a_request(folder, start_batch, redis_client, "later")
-    if not has_ended:  # With no worker to wait for, it is left for the next run.
+    if not has_ended:  # With no worker to wait for, the request is left for the next run.
         assert start_batch(*options, name="in.csv").wait() == 1
         assert await batch_keys(redis_client) != []
 
@@ -294,48 +295,50 @@ def test_a_private_redis_and_worker_serve_the_batch_and_die_with_it(
 
     run = json.loads((folder / "out.jsonl.resume").read_text())["run"]
     with ExitStack() as stack:
-        server = stack.push(Journal(folder / "out.jsonl", run).start_redis())
+        server = stack.push(start_redis(folder / "out.jsonl", run))
         kept = stack.enter_context(redis.Redis.from_url(server.url, protocol=2))
         assert kept.xinfo_stream(KEYS.requests)["entries-added"] >= 4
 
 
-def test_a_journal_is_of_one_run_and_a_damaged_one_is_begun_again(tmp_path, capsys):
+def test_a_private_redis_keeps_one_runs_data_and_starts_empty_if_that_is_damaged(tmp_path, capsys):
     output = tmp_path / 'a "b"\n\\é'
     (tmp_path / f"{output.name}.redis-mine").mkdir()
 
     def starts(run):
         with ExitStack() as stack:
-            server = stack.push(Journal(output, run * 24).start_redis())
+            server = stack.push(start_redis(output, run * 24))
             return stack.enter_context(redis.Redis.from_url(server.url, protocol=2)).incr("starts")
 
     assert [starts(run) for run in "aabab"] == [1, 2, 1, 1, 1]
     next(tmp_path.glob("*/*/*.incr.aof")).write_text("damaged\n")
     assert (starts("b"), "start again" in capsys.readouterr().err) == (1, True)
-    Journal(output, "b" * 24).remove()
+    remove_redis_data(output)
     assert [path.suffix for path in tmp_path.iterdir()] == [".redis-mine"]
 
 
-def test_with_a_model_the_rows_in_flight_go_on_and_the_journal_is_then_removed(batch, folder, monkeypatch):
+def test_with_a_model_the_rows_in_flight_go_on_and_their_redis_data_is_then_removed(
+    batch, folder, monkeypatch
+):
     """There is no worker: the test stops the first run, and answers the second from what Redis kept."""
     seen = []
 
-    class Absent(ExitStack):
-        def __init__(self, queue, model):
-            super().__init__()
-            self.redis = self.enter_context(redis.Redis.from_url(queue.redis, protocol=2))
-
-        async def raise_when_it_exits(self):
-            [(entry_id, fields)] = await eventually(lambda: self.redis.xrange(KEYS.requests))
+    @contextmanager
+    def no_worker(url, keys, model):
+        async def watch():
+            [(entry_id, fields)] = await eventually(lambda: server.xrange(KEYS.requests))
             seen.append(entry_id)
             if len(seen) == 1:
                 raise TailraceError("stopped")
             id = fields[b"id"].decode()
-            self.redis.xadd(KEYS.results(id), {"json": '{"finished": true}'})
-            self.redis.xadd(KEYS.done(fields[b"notify"].decode()), {"id": id})
+            server.xadd(KEYS.results(id), {"json": '{"finished": true}'})
+            server.xadd(KEYS.done(fields[b"notify"].decode()), {"id": id})
             await asyncio.Future()
 
+        with redis.Redis.from_url(url, protocol=2) as server:
+            yield watch
+
     monkeypatch.delenv("TAILRACE_REDIS")
-    monkeypatch.setattr("tailrace.batch.command.PrivateWorker", Absent)
+    monkeypatch.setattr("tailrace.batch.assembly.run_worker", no_worker)
     assert [batch(request_line(1), "--model", "m").status for _ in range(2)] == [1, 0]
     assert seen[0] == seen[1]
     assert sorted(path.name for path in folder.iterdir()) == ["in.jsonl", "out.jsonl", "out.jsonl.resume"]

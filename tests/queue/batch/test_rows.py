@@ -8,8 +8,8 @@ import pytest
 
 from tailrace import Client
 from tailrace.cli import main
-from tailrace.private_redis import free_port
-from tests.queue.batch.conftest import QUEUE, prompt_of, read_output, request_line, tokens_of
+from tailrace.redis_io.private_redis import free_port
+from tests.support.batch_files import QUEUE, prompt_of, read_output, request_line, tokens_of
 from tests.support.stand_in import expected_tokens
 from tests.support.workers import TAILRACE
 
@@ -144,6 +144,15 @@ def test_an_option_that_confirms_how_a_table_was_read_may_be_added_on_resuming(b
     assert "begun without --quoting" in batch(None, "--max-tokens=1", "--quoting=none", name="in.tsv").said
 
 
+def test_utf_16_with_no_mark_may_be_named_on_resuming_and_no_other_encoding(batch):
+    first = batch("Why?\n".encode("utf-16-le"), "--max-tokens=1", name="in.txt")
+    assert first.status == 0
+    assert batch(None, "--max-tokens=1", "--encoding=utf-16-le", name="in.txt").rows == first.rows
+    files = {"name": "ascii.txt", "output": "ascii.jsonl"}
+    batch("Why?\n", "--max-tokens=1", **files)
+    assert "begun without --encoding" in batch(None, "--max-tokens=1", "--encoding=cp1252", **files).said
+
+
 def test_ids_and_faults_stay_text_in_the_terminal(batch):
     custom_id = "\x1b[2J'; DROP TABLE rows; {other}\n\0"
     outcome = batch(2 * (json.dumps({"id": custom_id, "prompt": "a"}) + "\n"), "--max-tokens", "1")
@@ -156,7 +165,7 @@ def test_memory_holds_the_rows_in_flight_and_not_the_file(folder):
         for number in range(200):
             print(json.dumps({"id": f"{number:050000}", "prompt": "a"}), file=file)
     command = ["batch", "in.jsonl", "-o", "out.jsonl", "--max-tokens", "1", "--max-in-flight", "4"]
-    import_module("tailrace.batch.command")
+    import_module("tailrace.cli.batch")
     tracemalloc.start()
     try:
         for _ in ("run", "resume"):
@@ -181,10 +190,13 @@ def test_a_pipe_is_read(folder):
         (None, [], "out.jsonl", "cannot use in.jsonl: No such file"),
         ("\n\n", [], "out.jsonl", "has no requests"),
         ('["a"]', [], "out.jsonl", "item 1: it is no request"),
-        (request_line(1), [], "x.parquet", "name it x.jsonl"),
-        (request_line(1), [], "x.CSV", "name it x.jsonl"),
+        (request_line(1), [], "x.XLSX", "name it x.jsonl"),
+        (request_line(1), [], "x.parquet.gz", "name it x.jsonl"),
+        (request_line(1), [], "no/out.csv", "cannot use no/out.csv"),
+        (request_line(1), ["--template", "{{ text }}"], "out.csv", "no column 'text'"),
+        (request_line(1), ["--limit", "0"], "out.jsonl", "--limit"),
         (request_line(1), [], "x.json", "name it x.jsonl"),
-        (request_line(1), [], "x.jsonl.gz", "name it x.jsonl"),
+        (request_line(1), [], "x.jsonl.zst", "name it x.jsonl"),
         (request_line(1), [], "in.jsonl", "is the input"),
         (request_line(1), [], "no/out.jsonl", "cannot use no/out.jsonl"),
         (request_line(1), [], ".", "not a plain file"),

@@ -4,18 +4,18 @@ from itertools import count
 
 import pytest
 
-from tailrace.consumer import Room
-from tests.engine.test_scheduler import make_core, make_request
-from tests.queue.consumer.conftest import BODY, ids
+from tailrace.consumer import Capacity
+from tests.support.consumers import BODY, ids
 from tests.support.raw_queue import KEYS
 from tests.support.redis import eventually
+from tests.support.simulated_core import make_core, make_request
 
 PREFIXES, PREFIX_TOKENS, SLOTS, REQUESTS = 32, 128, 4, 800  # a cache holds 10 prefixes
 
 
 @pytest.fixture
 def holders(make_holder):
-    """No hold and no offer lapses within a test."""
+    """No affinity hold or load report lapses within a test."""
     return [make_holder(f"w{n}", affinity_seconds=600) for n in range(4)]
 
 
@@ -30,10 +30,10 @@ async def test_a_request_is_left_for_the_worker_that_has_its_prefix(queue, holde
     await warm(queue, home, "x")
     await queue.add("r", BODY, affinity="x")
     await queue.add("plain", BODY)
-    room = Room(slots=9, tokens=999)
-    claimed = await other.claim(other.info, room)
+    capacity = Capacity(slots=9, tokens=999)
+    claimed = await other.claim(other.info, capacity)
     assert ids(claimed.claims) == ["plain"]
-    assert not claimed.backlog.has_work_for(room)
+    assert not claimed.backlog.has_work_for(capacity)
     assert claimed.seconds_until_due < 0.1
     assert ids(await home.take()) == ["r"]
 
@@ -52,8 +52,18 @@ async def test_a_loaded_worker_waits_for_a_full_home_unless_the_request_is_urgen
     await warm(queue, home, "x")
     await home.take(slots=0, running=4)
     await queue.add("r", BODY, affinity="x")
-    assert await other.take(running=3, displaceable=(0,)) == []
-    assert ids(await other.take(running=3, displaceable=(1,))) == ["r"]
+    assert await other.take(running=3, preemptible=(0,)) == []
+    assert ids(await other.take(running=3, preemptible=(1,))) == ["r"]
+
+
+@pytest.mark.parametrize(("affinity", "waits"), [("group:x", True), ("x", False)])
+async def test_a_group_is_split_only_by_a_worker_that_is_running_out_of_work(queue, holders, affinity, waits):
+    home, other, *_ = holders
+    await queue.add_many(["first", "second", "third"], BODY, affinity=affinity)
+    assert ids(await home.take(slots=1)) == ["first"]
+    await home.take(slots=0, running=8)
+    assert (await other.take(slots=1, running=3) == []) == waits
+    assert await other.take(slots=1, running=2) != []
 
 
 async def test_a_silent_workers_homes_lapse(queue, make_holder, holders):
@@ -132,6 +142,7 @@ async def hit_rate(queue, holders, placement, in_flight):
     return sum(cached.values()) / (REQUESTS * PREFIX_TOKENS)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("placement", "in_flight"),
     [("affinity", 8), ("affinity", REQUESTS), ("tenants", REQUESTS), ("none", REQUESTS)],

@@ -1,15 +1,13 @@
 import asyncio
 from itertools import product
-from unittest import mock
 
 import pytest
 
-from tailrace.consumer import Room, loading
-from tailrace.errors import RequestError, TailraceError
-from tailrace.presence import live_workers
-from tailrace.status import queue_status
-from tailrace.wire.envelope import WireLimits
-from tests.queue.consumer.conftest import BODY, ids, tokens
+from tailrace.consumer import Capacity
+from tailrace.control.status import live_workers, queue_status
+from tailrace.wire.errors import RequestError, TailraceError
+from tailrace.wire.requests import WireLimits
+from tests.support.consumers import BODY, ids, tokens
 from tests.support.raw_queue import KEYS
 from tests.support.redis import eventually
 
@@ -27,7 +25,7 @@ async def test_arrival_order_holds_where_stream_ids_differ_in_length(queue, one)
 
 
 async def test_an_urgent_request_behind_a_backlog_is_claimed_next(queue, one, monkeypatch):
-    monkeypatch.setattr("tailrace.consumer.consumer.LONGEST_INDEXING_SECONDS", 0)
+    monkeypatch.setattr("tailrace.consumer.consumer.INDEXING_SECONDS", 0)
     await queue.add_many([f"r{n}" for n in range(10_000)], BODY)
     await queue.add("urgent", BODY, priority=-1)
     assert ids(await one.take(slots=2)) == ["urgent", "r0"]
@@ -36,29 +34,29 @@ async def test_an_urgent_request_behind_a_backlog_is_claimed_next(queue, one, mo
 async def test_a_full_worker_claims_one_urgent_request_for_each_that_it_would_give_up(queue, one):
     for name, priority in [("equal", 0), ("a", -1), ("b", -1), ("c", -1)]:
         await queue.add(name, BODY, priority=priority)
-    room = Room(running=3, displaceable=(5, 0, -1))
-    claimed = await one.claim(one.info, room)
+    capacity = Capacity(running=3, preemptible=(5, 0, -1))
+    claimed = await one.claim(one.info, capacity)
     assert [(claim.id, claim.priority) for claim in claimed.claims] == [("a", -1), ("b", -1)]
-    assert claimed.backlog.has_work_for(room)
-    assert not claimed.backlog.has_work_for(Room(running=3, displaceable=(-1,)))
-    assert ids(await one.take(slots=0, displaceable=(0, 0))) == ["c"]
+    assert claimed.backlog.has_work_for(capacity)
+    assert not claimed.backlog.has_work_for(Capacity(running=3, preemptible=(-1,)))
+    assert ids(await one.take(slots=0, preemptible=(0, 0))) == ["c"]
 
 
-async def test_a_full_worker_leaves_an_urgent_request_to_one_that_has_room(queue, make_holder):
+async def test_a_full_worker_leaves_an_urgent_request_to_one_that_has_capacity(queue, make_holder):
     full, free = (make_holder(name, affinity_seconds=600) for name in ("full", "free"))
     await free.take()
     await queue.add("urgent", BODY, priority=-1)
-    room = Room(running=1, displaceable=(0,))
-    claimed = await full.claim(full.info, room)
-    assert (claimed.claims, claimed.backlog.has_work_for(room)) == ([], False)
+    capacity = Capacity(running=1, preemptible=(0,))
+    claimed = await full.claim(full.info, capacity)
+    assert (claimed.claims, claimed.backlog.has_work_for(capacity)) == ([], False)
     await free.take(slots=0, running=1)
-    assert ids(await full.take(slots=0, displaceable=(0,))) == ["urgent"]
+    assert ids(await full.take(slots=0, preemptible=(0,))) == ["urgent"]
 
 
-async def test_requests_indexed_without_a_place_in_a_tenants_line_are_claimed_in_order(queue, one):
+async def test_requests_indexed_without_a_tenant_queue_are_claimed_in_order(queue, one):
     await queue.add_many("abc", BODY)
     await one.take(slots=0)
-    await queue.redis.delete(KEYS.lines, *await queue.keys_like("[st][hu][ar]*"))
+    await queue.redis.delete(KEYS.tenant_queues, *await queue.keys_like("[st][hu][ar]*"))
     await queue.add("d", BODY)
     assert ids(await one.take()) == list("abcd")
 
@@ -81,7 +79,7 @@ async def test_racing_workers_never_share_a_request(queue, make_holder):
 
 async def test_one_call_indexes_a_bounded_number_of_bytes(queue, one):
     await queue.add_many("abcdef", {"prompt": "x" * 600_000})
-    claimed = await one.claim(one.info, Room())
+    claimed = await one.claim(one.info, Capacity())
     assert (claimed.backlog.waiting, claimed.more) == (2, True)
 
 
@@ -144,7 +142,7 @@ async def test_blobs_are_measured_before_they_are_fetched_and_deleted_at_the_end
     assert not await queue.redis.exists(KEYS.blob("fits", 1), KEYS.blob("fits", 2))
 
 
-async def test_a_blob_is_fetched_in_ranges_and_is_missing_if_it_expires_meanwhile(queue, one):
+async def test_a_blob_is_fetched_in_ranges_and_is_missing_if_it_expires_meanwhile(queue, one, monkeypatch):
     blob, replies = bytes(range(251)) * 10_000, []
     await queue.redis.set(KEYS.blob("r", 1), blob, ex=60)
     await queue.add("r", BODY, aux1_ref="")
@@ -156,14 +154,14 @@ async def test_a_blob_is_fetched_in_ranges_and_is_missing_if_it_expires_meanwhil
             await queue.redis.delete(key)
         return replies[-1]
 
-    redis = mock.Mock(wraps=queue.redis, getrange=getrange)
-    assert (await loading.load_claim(redis, KEYS, claim, one.limits)).blobs == {1: blob}
+    monkeypatch.setattr(one._redis, "getrange", getrange)
+    assert (await one.load(claim)).blobs == {1: blob}
     assert max(map(len, replies)) <= 2**20
-    assert (await loading.load_claim(redis, KEYS, claim, one.limits)).blobs == {1: None}
+    assert (await one.load(claim)).blobs == {1: None}
 
 
 async def test_a_claim_gets_just_the_progress_that_was_there_when_it_was_made(queue, one, monkeypatch):
-    monkeypatch.setattr(loading, "PROGRESS_PAGE", 2)
+    monkeypatch.setattr("tailrace.consumer.consumer.PROGRESS_PAGE", 2)
     await queue.add("r", BODY)
     [first] = await one.take()
     for offset in range(3):

@@ -3,9 +3,9 @@ from copy import copy
 import pytest
 
 from tailrace.consumer import Commit
-from tailrace.errors import RequestError
-from tailrace.messages import Output, Result
-from tests.queue.consumer.conftest import BODY, tokens
+from tailrace.wire.errors import RequestError
+from tailrace.wire.messages import Output, Result
+from tests.support.consumers import BODY, tokens
 from tests.support.raw_queue import KEYS, joined
 
 
@@ -67,7 +67,7 @@ async def test_a_hand_back_keeps_its_place_and_is_no_failed_attempt(queue, one):
     await queue.add_many("ab", BODY)
     for offset in range(10):
         [claim] = await one.take(slots=1)
-        assert (claim.id, claim.attempts, claim.isolated, claim.progress_length) == ("a", 1, False, offset)
+        assert (claim.id, claim.attempts, claim.quarantined, claim.progress_length) == ("a", 1, False, offset)
         await one.commit([Commit(claim, "hand_back", tokens(offset, 5), b"progress")])
     assert joined(await queue.entries("a"), "token_ids") == [5] * 10
 
@@ -88,11 +88,11 @@ async def test_a_key_of_the_wrong_type_fails_only_its_own_request(queue, one, ke
     claims = await one.take() if while_running else []
     await queue.redis.set(key("broken"), "a string")
     claims = claims or await one.take()
-    runnable = [claim for claim in claims if not claim.verdict]
+    runnable = [claim for claim in claims if not claim.terminal_error]
     await one.commit([Commit(claim, "append", tokens(0, 5), b"progress") for claim in runnable])
     for claim in runnable:
         await (one.lapse(claim) if claim.id == "broken" else one.finish(claim))
-    for claim in [claim for claim in claims if claim.verdict] + await one.take():
+    for claim in [claim for claim in claims if claim.terminal_error] + await one.take():
         await one.finish(claim)
 
     for name in ("before", "after"):
@@ -113,7 +113,7 @@ async def test_a_waiting_request_is_cancelled_from_behind_a_backlog_by_a_full_wo
     await queue.add("last", {"prompt": "x", "sampling": {"n": 2}})
     assert await one.take(slots=0) == []
     await queue.cancel("last")
-    assert await one.wait_for_news()
+    assert await one.wait_for_event()
     await one.finish(*await one.take(slots=0))
     [last] = await queue.finished("last")
     assert last["error"]["code"] == "cancelled"
@@ -126,7 +126,10 @@ async def test_a_cancel_or_deadline_from_before_the_request_was_seen_holds(queue
     await one.take()
     await queue.add("cancelled", BODY)
     await queue.add("late", BODY, deadline=1)
-    assert [claim.verdict.code for claim in await one.take(slots=0)] == ["cancelled", "deadline_exceeded"]
+    assert [claim.terminal_error.code for claim in await one.take(slots=0)] == [
+        "cancelled",
+        "deadline_exceeded",
+    ]
 
 
 async def test_the_cancel_key_alone_is_seen_at_claim_and_commit(queue, one):
@@ -136,7 +139,7 @@ async def test_the_cancel_key_alone_is_seen_at_claim_and_commit(queue, one):
         await queue.redis.set(KEYS.cancel(name), 1, ex=60)
     [(_, error)] = await one.commit([Commit(running, "keep")])
     [waiting] = await one.take()
-    assert error.code == waiting.verdict.code == "cancelled"
+    assert error.code == waiting.terminal_error.code == "cancelled"
 
 
 async def test_progress_of_another_model_ends_with_abort_on_the_open_outputs(queue, one, make_holder):
@@ -150,7 +153,7 @@ async def test_progress_of_another_model_ends_with_abort_on_the_open_outputs(que
 
     other = make_holder("other", model="other-model")
     untouched, begun = await other.take()
-    assert untouched.verdict is None
+    assert untouched.terminal_error is None
     await other.finish(begun)
     last = (await queue.finished("begun"))[-1]
     assert last["error"]["code"] == "model_changed"
@@ -164,37 +167,37 @@ async def test_progress_of_another_model_ends_with_abort_on_the_open_outputs(que
 async def test_a_begun_request_that_its_next_worker_refuses_ends_with_abort(queue, one, two):
     await queue.add("r", BODY)
     await one.commit([Commit(*await one.take(), "hand_back", tokens(0, 5, 6), b"progress")])
-    last = await two.last_entry(*await two.take(), RequestError("too_large", "past this worker's context"))
+    last = await two.error_result(*await two.take(), RequestError("too_large", "past this worker's context"))
     assert (last.outputs, last.usage.completion_tokens) == ([Output(offset=2, finish_reason="abort")], 2)
 
 
-async def test_a_request_that_keeps_losing_workers_is_isolated_and_then_buried(queue, one):
+async def test_a_request_that_keeps_losing_workers_is_quarantined_and_then_dead_lettered(queue, one):
     await queue.add_many(["poison", "innocent"], BODY)
     for _ in range(2):
         claims = await one.take()
-        assert [claim.isolated for claim in claims] == [False, False]
+        assert [claim.quarantined for claim in claims] == [False, False]
         for claim in claims:
             await one.lapse(claim)
     for attempt in (3, 4):
         [claim] = await one.take()
-        assert (claim.id, claim.isolated, claim.attempts) == ("poison", True, attempt)
+        assert (claim.id, claim.quarantined, claim.attempts) == ("poison", True, attempt)
         await one.commit([Commit(claim, "abandon")])
 
     innocent, poison = await one.take()
     await one.finish(poison)
     assert (await queue.finished("poison"))[-1]["error"]["code"] == "failed"
     assert [entry["id"] for entry in await queue.dead()] == ["poison"]
-    assert innocent.isolated
+    assert innocent.quarantined
     await one.commit([Commit(innocent, "acquit")])
     [innocent] = await one.take()
-    assert not innocent.isolated
+    assert not innocent.quarantined
 
 
 async def test_a_request_that_makes_progress_survives_many_unrelated_kills(queue, one):
     await queue.add("r", BODY)
     for kills in range(6):
         [claim] = await one.take()
-        assert (claim.isolated, claim.verdict, claim.attempts) == (False, None, kills + 1)
+        assert (claim.quarantined, claim.terminal_error, claim.attempts) == (False, None, kills + 1)
         await one.append(claim, tokens(kills, 5))
         await one.lapse(claim)
 
@@ -205,7 +208,7 @@ async def test_a_request_that_makes_progress_alone_gets_three_times_the_attempts
         await one.lapse(*await one.take())
     for kills in range(6):
         [claim] = await one.take()
-        assert (claim.isolated, claim.verdict) == (True, None)
+        assert (claim.quarantined, claim.terminal_error) == (True, None)
         await one.append(claim, tokens(kills, 5))
         await one.lapse(claim)
 

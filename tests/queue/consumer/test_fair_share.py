@@ -7,11 +7,11 @@ import pytest
 
 from tailrace.consumer import Commit
 from tailrace.routing.weights import set_weight
-from tests.queue.consumer.conftest import BODY, ids
+from tests.support.consumers import BODY, ids
 from tests.support.raw_queue import KEYS
 
 STRIDE = 4
-# Prompt and output tokens, which the size of an entry does not give away.
+# Prompt and output tokens, which cannot be told from the size of an entry.
 SHAPES = {"long": (8, 80), "short": (8, 8), "wordy": (200, 12)}
 
 
@@ -53,7 +53,7 @@ async def test_tenants_get_tokens_in_proportion_to_their_weights(
         await flood(
             queue, tenant, int(1.5 * unit * weight), **({"affinity": tenant} if with_affinity else {})
         )
-    # No hold and no offer lapses, so the outcome does not depend on the machine's speed.
+    # No affinity hold or load report lapses, so the outcome does not depend on the machine's speed.
     holders = [make_holder(f"w{n}", affinity_seconds=600) for n in range(workers)]
     served = await serve(holders, slots, unit * sum(weights.values()))
     assert served == pytest.approx({tenant: unit * weight for tenant, weight in weights.items()}, rel=0.1)

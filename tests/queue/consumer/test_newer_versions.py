@@ -3,10 +3,10 @@
 import msgspec
 import pytest
 
-from tailrace.consumer import Commit, Room
-from tailrace.consumer.whereabouts import locate
-from tailrace_engine.progress import Progress, encode_progress
-from tests.queue.consumer.conftest import BODY, ids, tokens
+from tailrace.consumer import Capacity, Commit
+from tailrace.consumer.inspection import locate
+from tailrace_engine.frontend.progress import Progress
+from tests.support.consumers import BODY, ids, tokens
 from tests.support.raw_queue import KEYS, joined
 from tests.support.redis import eventually
 
@@ -30,7 +30,7 @@ async def leave_newer(kind, queue, holder, how="hand_back", **fields):
 
 
 @pytest.mark.parametrize("kind", ["entry", "progress", "state"])
-async def test_it_blocks_no_line_and_costs_no_attempt_until_it_can_be_read(
+async def test_a_newer_request_blocks_no_other_and_costs_no_attempt_until_it_can_be_read(
     queue, one, make_holder, monkeypatch, kind
 ):
     await leave_newer(kind, queue, one)
@@ -38,15 +38,17 @@ async def test_it_blocks_no_line_and_costs_no_attempt_until_it_can_be_read(
     assert ids(await one.take(slots=1)) == ["behind"]
     state = await queue.state("r")
     for _ in range(3):
-        claimed = await one.claim(one.info, Room(slots=9, tokens=10**9, endings=9, suspect=True))
-        assert not any([claimed.claims, claimed.strays, claimed.more, claimed.backlog])
+        claimed = await one.claim(
+            one.info, Capacity(slots=9, tokens=10**9, terminal=9, takes_quarantined=True)
+        )
+        assert not any([claimed.claims, claimed.rejected, claimed.more, claimed.backlog])
     assert (await queue.state("r"), await queue.dead()) == (state, [])
     assert (await locate(queue.redis, KEYS, "r")).needs_newer_worker
 
     monkeypatch.setattr("tailrace.consumer.consumer.WIRE_VERSION", 2)
     await queue.redis.hset(KEYS.state("r"), "v", 1)  # The scripts' own version cannot be raised from here.
     [claim] = await make_holder("newer", progress_version=2).take()
-    assert (claim.id, claim.attempts, claim.verdict) == ("r", 1, None)
+    assert (claim.id, claim.attempts, claim.terminal_error) == ("r", 1, None)
     assert claim.progress_length == (0 if kind == "entry" else 2)
     assert not await queue.redis.exists(KEYS.deferred)
 
@@ -63,7 +65,7 @@ async def test_the_lapsed_lease_of_a_newer_state_is_left_for_a_newer_worker_to_c
 
 @pytest.mark.parametrize("kind", ["entry", "progress"])
 @pytest.mark.parametrize("code", ["cancelled", "deadline_exceeded"])
-async def test_a_cancel_or_a_deadline_still_ends_it(queue, one, kind, code):
+async def test_a_cancel_or_a_deadline_still_ends_a_newer_request(queue, one, kind, code):
     await leave_newer(kind, queue, one, deadline=2**52)
     assert await one.take() == []
     if code == "cancelled":
@@ -80,7 +82,8 @@ async def test_a_cancel_or_a_deadline_still_ends_it(queue, one, kind, code):
 
 @pytest.mark.parametrize(
     ("stored", "is_left"),
-    [(encode_progress(Progress(v=v, cached_tokens=2)), v > 1) for v in (1, 2, 1000)] + [(b"damaged", False)],
+    [(msgspec.msgpack.encode(Progress(v=v, cached_tokens=2)), v > 1) for v in (1, 2, 1000)]
+    + [(b"damaged", False)],
 )
 async def test_a_newer_version_of_the_engines_progress_is_told_from_damage(queue, one, stored, is_left):
     await queue.add("r", BODY)
@@ -100,7 +103,7 @@ async def test_progress_under_newer_input_rules_is_left_for_a_newer_worker(queue
     for progress in Progress(v=1, adapter="a", input_rules=2), Progress(v=1):
         holder = make_holder("newer", input_rules=2)
         [claim] = await eventually(holder.take)
-        await holder.commit([Commit(claim, "hand_back", progress=encode_progress(progress))])
+        await holder.commit([Commit(claim, "hand_back", progress=msgspec.msgpack.encode(progress))])
         assert await one.take() == []
     assert (await locate(queue.redis, KEYS, "r")).needs_newer_worker
     assert await queue.dead() == []

@@ -7,10 +7,10 @@ from redis.crc import key_slot
 from structlog.testing import capture_logs
 
 from tailrace.consumer import Commit
-from tailrace.errors import TailraceError
-from tailrace.redis_io import retrying
+from tailrace.redis_io import retry
 from tailrace.redis_io.connection import connect
-from tests.queue.consumer.conftest import BODY, tokens
+from tailrace.wire.errors import TailraceError
+from tests.support.consumers import BODY, tokens
 from tests.support.raw_queue import KEYS, RawQueue, joined
 from tests.support.redis import Cluster, FaultyProxy, RedisServer, SentinelSet, eventually
 
@@ -56,31 +56,31 @@ async def test_an_idle_wait_ends_before_the_socket_times_out_and_logs_nothing(se
     one = make_holder(url=f"{server.url}?socket_timeout=0.2")
     await one.take()
     with capture_logs() as lines:
-        assert not await one.wait_for_news()
+        assert not await one.wait_for_event()
     assert lines == []
 
 
-@pytest.mark.parametrize("news", ["request", "hand_back", "cancel"])
-async def test_an_idle_worker_is_woken(server, queue, make_holder, monkeypatch, news):
+@pytest.mark.parametrize("event", ["request", "hand_back", "cancel"])
+async def test_an_idle_worker_is_woken(server, queue, make_holder, monkeypatch, event):
     monkeypatch.setattr("tailrace.consumer.consumer.LONGEST_BLOCK_MS", 0)
     one, idle = make_holder(url=server.url), make_holder("idle", url=server.url)
     await queue.add("held", BODY)
     [claim] = await one.take()
     await idle.take()
-    waiting = asyncio.create_task(idle.wait_for_news())
+    waiting = asyncio.create_task(idle.wait_for_event())
     await eventually(lambda: server.call("INFO")["blocked_clients"] == 1)
-    if news == "hand_back":
+    if event == "hand_back":
         await one.commit([Commit(claim, "hand_back")])
     else:
-        await (queue.add("new", BODY) if news == "request" else queue.cancel("held"))
-    assert await asyncio.wait_for(waiting, 30) == (news == "cancel")
+        await (queue.add("new", BODY) if event == "request" else queue.cancel("held"))
+    assert await asyncio.wait_for(waiting, 30) == (event == "cancel")
 
 
 @pytest.mark.parametrize("options", ["protocol=2", "protocol=3", "decode_responses=true"])
 async def test_replies_are_read_alike_whatever_the_url_asks(server, queue, make_holder, options):
     one = make_holder(url=f"{server.url}?{options}")
     await queue.add("r", {"prompt": "x" * 100_000})
-    await one.wait_for_news()
+    await one.wait_for_event()
     await one.finish(*await one.take())
     assert await queue.finished("r") == [{"finished": True}]
 
@@ -210,9 +210,9 @@ async def test_pauses_grow_to_a_second_and_an_outage_is_logged_once(monkeypatch)
             raise ConnectionRefusedError
         return "reply"
 
-    monkeypatch.setattr(retrying, "asyncio", mock.Mock(wraps=asyncio, sleep=note))
+    monkeypatch.setattr(retry, "asyncio", mock.Mock(wraps=asyncio, sleep=note))
     with capture_logs() as lines:
-        assert await retrying.Retrying("redis://127.0.0.1:1")(call) == "reply"
+        assert await retry.Retrying("redis://127.0.0.1:1")(call) == "reply"
     assert pauses[0] <= 0.02
     assert all(0.5 <= pause <= 1 for pause in pauses[6:])
     assert [line["event"] for line in lines] == ["redis call failed; retrying", "redis answers again"]

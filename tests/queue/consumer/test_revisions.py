@@ -1,12 +1,12 @@
-"""A folder's revision ends in a digest, which what an earlier release stored does not have."""
+"""A folder's revision ends in a digest, which is missing from what an earlier release stored."""
 
 import json
 
 import pytest
 
 from tailrace import TailraceError
-from tailrace.presence import live_workers
-from tests.queue.consumer.conftest import tokens
+from tailrace.control.status import live_workers
+from tests.support.consumers import tokens
 from tests.support.raw_queue import KEYS
 
 SAMPLED = "local-0123456789abcdef"
@@ -46,4 +46,4 @@ async def test_progress_resumes_unless_it_has_another_digest(queue, holder_at, b
     await first.append(claim, tokens(0, 1))
     await first.lapse(claim)
     (claim,) = await second.take()
-    assert (claim.verdict and claim.verdict.code) == code
+    assert (claim.terminal_error and claim.terminal_error.code) == code

@@ -3,7 +3,7 @@
 import pytest
 
 from tailrace import AsyncClient, RequestError
-from tests.queue.consumer.conftest import tokens
+from tests.support.consumers import tokens
 
 
 async def test_a_different_request_never_gets_the_first_ones_output(redis_url, one):

@@ -5,7 +5,7 @@ from structlog.testing import capture_logs
 
 from tailrace.consumer import Commit
 from tailrace_worker.options import WorkerOptions
-from tests.queue.consumer.conftest import BODY, tokens
+from tests.support.consumers import BODY, tokens
 from tests.support.raw_queue import KEYS
 
 
@@ -72,7 +72,7 @@ async def test_a_usage_key_of_the_wrong_type_is_logged_and_fails_nothing(queue, 
 
 @pytest.mark.parametrize("length", [10**8, 10**17])
 async def test_a_length_that_redis_would_write_with_an_exponent_loses_no_entry(queue, make_holder, length):
-    """Redis 7.2.0 to 7.2.4 do that to a script's 10**8, and Redis 7.0 to its 10**17."""
+    """Redis 7.2.0 to 7.2.4 pass a script's 10**8 to a command with an exponent, as 7.0 does its 10**17."""
     accountant = make_holder(accounting=True, usage_length=length)
     await queue.add("r", BODY)
     [claim] = await accountant.take()

@@ -1,1 +1,1 @@
-"""Serves control calls. `handlers` runs in the worker, and `core_methods` in its core process."""
+"""Answers control calls, such as `stats`, `drain` and `load_adapter`."""

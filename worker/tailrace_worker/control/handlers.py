@@ -1,4 +1,4 @@
-"""What each method does in the worker. What it does in the core is in `core_methods`."""
+"""The control methods. Any part of one that needs the model is in `tailrace_worker.core.methods`."""
 
 import asyncio
 import time
@@ -19,29 +19,31 @@ from tailrace.control.methods import (
     UnloadArguments,
     WorkerState,
 )
-from tailrace.errors import RequestError
-from tailrace.presence import WorkerInfo
+from tailrace.control.status import WorkerInfo
+from tailrace.wire.errors import RequestError
 from tailrace.wire.pickles import Pickled
-from tailrace_worker.adapters import WorkerAdapters
-from tailrace_worker.core_process import CoreProcess
+from tailrace_worker.control.tokenization import TokenizerMethods
+from tailrace_worker.core.client import CoreClient
+from tailrace_worker.preprocess import Preprocessor
 
 
-class Steerable(Protocol):
+class WorkerControls(Protocol):
     def describe(self) -> WorkerInfo: ...
     def drain(self) -> None: ...
     async def set_paused(self, paused: bool) -> None: ...
 
 
-class Handlers:
-    """One for each name in `METHODS`."""
+class Handlers(TokenizerMethods):
+    """One coroutine for each name in `METHODS`."""
 
-    def __init__(self, worker: Steerable, core: CoreProcess, adapters: WorkerAdapters) -> None:
+    def __init__(self, worker: WorkerControls, core: CoreClient, preprocessor: Preprocessor) -> None:
+        super().__init__(core, preprocessor)
         self.name = worker.describe().name
-        self._worker, self._core, self._adapters = worker, core, adapters
+        self._worker, self._adapters = worker, preprocessor.adapters
         self._started = time.monotonic()
 
     async def stats(self, arguments: Arguments, call: Call) -> Stats:
-        """From the core's last report, so that a worker in a long step still answers."""
+        """The figures are from the core's last report, so that a worker in a long step still answers."""
         worker, core, load = self._worker.describe(), self._core.info, self._core.load
         return Stats(
             **asdict(self._state()),

@@ -16,16 +16,14 @@ from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tailrace.consumer import Claim
-from tailrace.errors import TailraceError
-from tailrace.messages import Result
-from tailrace.presence import WorkerInfo
-from tailrace.safe_text import excerpt
-from tailrace_engine.timing import Interval
-from tailrace_worker.monitoring.attempt import Attempt
-from tailrace_worker.tracebacks import where_raised
+from tailrace.control.status import WorkerInfo
+from tailrace.safe_text import excerpt, where_raised
+from tailrace.wire.errors import TailraceError
+from tailrace.wire.messages import Result
+from tailrace_engine.frontend.pacing import Interval
+from tailrace_worker.monitoring.metrics import SECONDS_BETWEEN_WARNINGS, Attempt
 
 LAST_EXPORT_SECONDS = 2.0
-SECONDS_BETWEEN_WARNINGS = 10.0
 
 
 class _Traced(msgspec.Struct):
@@ -38,7 +36,7 @@ class Spans:
     def __init__(self, queue: str, worker: WorkerInfo) -> None:
         library_log = logging.getLogger("opentelemetry")
         library_log.handlers, library_log.propagate = [_LibraryWarnings()], False
-        logging.getLogger("opentelemetry.trace").setLevel(logging.ERROR)  # it quotes malformed headers
+        logging.getLogger("opentelemetry.trace").setLevel(logging.ERROR)  # Its warnings quote bad headers.
         attributes = os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
         is_named = os.environ.get("OTEL_SERVICE_NAME") or "service.name=" in attributes
         service = {} if is_named else {"service.name": "tailrace-worker"}
@@ -64,7 +62,7 @@ class Spans:
     def write(self, attempt: Attempt, outcome: str, last: Result | None) -> None:
         try:
             self._write(attempt, outcome, last)
-        except Exception as error:  # no span is worth a request
+        except Exception as error:  # A fault in tracing must not fail a request.
             structlog.get_logger().error("fault in tracing", error=where_raised(error))
 
     def _write(self, attempt: Attempt, outcome: str, last: Result | None) -> None:
@@ -77,11 +75,11 @@ class Spans:
             return
         span.set_attributes(self._attributes(attempt, outcome, last))
         if last and last.error:
-            span.set_status(StatusCode.ERROR, outcome)  # the message may quote the prompt
+            span.set_status(StatusCode.ERROR, outcome)  # The error's message may quote the prompt.
         context = set_span_in_context(span)
         for name, has_happened, began, ended in (
             ("queue", not attempt.is_resumed, start, claimed),
-            ("prefill", bool(attempt.request) and not claim.verdict, claimed, first_token or end),
+            ("prefill", bool(attempt.request) and not claim.terminal_error, claimed, first_token or end),
             ("decode", first_token > 0, first_token, end),
         ):
             if has_happened:

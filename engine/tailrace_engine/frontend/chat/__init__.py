@@ -1,0 +1,1 @@
+"""Turns a request's messages and tools into a prompt."""

@@ -1,0 +1,1 @@
+"""Which blocks of the KV cache each sequence holds. Nothing here holds a tensor."""

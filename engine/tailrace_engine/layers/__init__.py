@@ -1,0 +1,1 @@
+"""The layers that models are built from. Each loads, shards, quantizes and applies LoRA by itself."""

@@ -1,0 +1,38 @@
+"""The forward context: all that a model's layers need in one step besides their input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from tailrace_kernels.interface import RaggedBatch
+from tailrace_kernels.interface.recurrent import StateBatch
+from tailrace_kernels.lora import Lora
+
+
+@dataclass(slots=True)
+class ForwardContext:
+    """`caches` and `batches` have an entry for each of the model's `kv_groups`.
+
+    The batches differ only in their block tables and slots. A cross-attention group's batch has the
+    encoder's length as each context length, and its slots mean nothing. Recurrent layers read `states`,
+    and their group has another group's batch.
+    """
+
+    caches: Sequence[Tensor]  # each `[layers, blocks, ...]`
+    batches: Sequence[RaggedBatch] = ()
+    states: StateBatch | None = None
+    token_inputs: Sequence[
+        Tensor
+    ] = ()  # each `[tokens, ...]`, which a family's `embed` leaves for its layers
+    embeddings: list[tuple[int, Tensor]] = field(default_factory=list)  # first token, `[tokens, hidden]`
+    lora: Lora | None = None  # set if any token of the step has an adapter
+    # For each key, the model stores that layer's output for every token, `[tokens, hidden]`.
+    layer_states: dict[int, Tensor | None] = field(default_factory=dict)
+    stores_only: bool = False  # No output is wanted, so attention layers stop once they have stored their KV.
+
+    def with_embeddings(self, x: Tensor) -> Tensor:
+        """Overwrite the token embeddings `x` where the step brings its own."""
+        for first, rows in self.embeddings:
+            x[first : first + len(rows)] = rows
+        return x

@@ -1,0 +1,1 @@
+"""Token mixers that keep a state of fixed size in place of keys and values."""

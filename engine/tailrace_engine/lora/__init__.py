@@ -1,0 +1,1 @@
+"""LoRA adapters: loading them, keeping them in memory, and applying them to a batch."""

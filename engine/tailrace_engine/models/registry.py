@@ -1,0 +1,100 @@
+"""From a checkpoint's `model_type` to its loaded model."""
+
+import pkgutil
+from pathlib import Path
+
+from tailrace.wire.errors import TailraceError
+from tailrace_engine.checkpoint.files import SPEECH_MODEL_TYPE
+from tailrace_engine.checkpoint.model_config import read_head, read_settings, runs_own_code
+from tailrace_engine.checkpoint.weight_files import WeightFiles
+from tailrace_engine.layers.loader import Loader, return_freed_memory
+from tailrace_engine.models import smolvlm
+from tailrace_engine.models.decoder import Decoder
+from tailrace_engine.models.decoder_config import DecoderConfig
+from tailrace_engine.models.model import Model
+from tailrace_engine.models.whisper import load_whisper
+from tailrace_kernels.interface import Kernels
+
+DECODERS = {
+    "deepseek_v3": "deepseek_v3.DeepseekV3",
+    "gemma3": "gemma3.Gemma3",
+    "gemma3_text": "gemma3.Gemma3",
+    "gemma4": "gemma4.Gemma4",
+    "gemma4_text": "gemma4.Gemma4",
+    "gemma4_unified": "gemma4.Gemma4Unified",
+    "gemma4_unified_text": "gemma4.Gemma4Unified",
+    "gpt2": "gpt2.Gpt2",
+    "gpt_oss": "gpt_oss.GptOss",
+    "granitemoehybrid": "granite4.Granite4",
+    "lfm2": "lfm2.Lfm2",
+    "lfm2_moe": "lfm2.Lfm2Moe",
+    "llama": "llama.Llama",
+    "mistral": "mistral.Mistral",
+    "mixtral": "mixtral.Mixtral",
+    "nemotron_h": "nemotron_h.NemotronH",
+    "qwen2": "qwen2.Qwen2",
+    "qwen2_moe": "qwen2_moe.Qwen2Moe",
+    "qwen3": "qwen3.Qwen3",
+    "qwen3_5": "qwen3_5.Qwen3_5",
+    "qwen3_5_moe": "qwen3_5.Qwen3_5Moe",
+    "qwen3_5_moe_text": "qwen3_5.Qwen3_5Moe",
+    "qwen3_5_text": "qwen3_5.Qwen3_5",
+    "qwen3_moe": "qwen3_moe.Qwen3Moe",
+    "qwen3_next": "qwen3_next.Qwen3Next",
+}
+"""The module and class of each family on Tailrace's own layers. Any other runs through transformers."""
+
+
+def decoder_class(model_type: str) -> type[Decoder]:
+    family: type[Decoder] = pkgutil.resolve_name(f"{__package__}.{DECODERS[model_type]}")
+    return family
+
+
+def load_model(
+    folder: Path, kernels: Kernels, max_positions: int | None, *, trust_remote_code: bool = False
+) -> Model:
+    """Raises TailraceError, with the reason, for a checkpoint that would not be served correctly."""
+    if config := read_decoder_config(folder, trust_remote_code):
+        return load_decoder(folder, Loader(WeightFiles(folder), kernels), config, max_positions)
+    settings = read_settings(folder)
+    if settings.get("model_type") == SPEECH_MODEL_TYPE and not runs_own_code(settings, trust_remote_code):
+        return load_whisper(folder, kernels, max_positions)
+    # Importing transformers' models takes seconds, which no other family should pay.
+    from tailrace_engine.models.transformers_backend.loading import load_from_transformers
+
+    return load_from_transformers(folder, kernels, max_positions, trust_remote_code)
+
+
+def read_decoder_config(folder: Path, trust_remote_code: bool = False) -> DecoderConfig | None:
+    """None unless the checkpoint, or its text model, is of one of the `DECODERS`."""
+    settings = read_settings(folder)
+    if runs_own_code(settings, trust_remote_code):
+        return None
+    if images := smolvlm.read_images(folder):
+        settings = smolvlm.text_settings(images, settings)
+    if (model_type := str(settings.get("model_type"))) in DECODERS:
+        return decoder_class(model_type).config_class.read(settings)
+    if images:
+        raise TailraceError(
+            f"cannot serve the model that config.json describes: its text model_type is "
+            f"{settings['model_type']!r}, and only {' or '.join(map(repr, DECODERS))} is supported"
+        )
+    return None
+
+
+def load_decoder(folder: Path, loader: Loader, config: DecoderConfig, max_positions: int | None) -> Decoder:
+    """Load the loader's shard of a decoder. The first rank also loads any vision encoder, whole."""
+    files, shard, images = loader.files, loader.shard, smolvlm.read_images(folder)
+    head = "language" if images else read_head(read_settings(folder))
+    body = loader.at(smolvlm.TEXT_MODEL) if images else loader
+    model = decoder_class(config.model_type)(body, config, max_positions, generates=head == "language")
+    if images and shard.stage == shard.tp_rank == 0:
+        model.vision_encoder = smolvlm.SiglipEncoder(
+            Loader(files, loader.kernels), images, config.hidden_size
+        )
+    if head == "classifier":
+        files.unread.discard("score.weight")  # The pooler reads it.
+    if shard.tp_rank == 0:  # The first stage answers for every tensor that is in no stage's layers.
+        files.refuse_unused(tuple(model.layer_prefixes) if shard.stage else ("",))
+    return_freed_memory()
+    return model

@@ -1,0 +1,1 @@
+"""From logits to tokens: the sampler, logits processors, grammars and beam search."""

@@ -1,1 +1,0 @@
-"""Which tokens run in each step, and in which blocks. Nothing here holds a tensor."""

@@ -1,0 +1,93 @@
+"""Starts the proposer that the options ask for."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from tokenizers import Tokenizer as TokenizerFile
+
+from tailrace.wire.errors import TailraceError
+from tailrace_engine.checkpoint.files import Checkpoint, resolve
+from tailrace_engine.config import EngineConfig
+from tailrace_engine.frontend.tokenizer import Tokenizer
+from tailrace_engine.speculation.draft_model import DraftModel
+from tailrace_engine.speculation.ngram import NgramProposer
+from tailrace_engine.speculation.proposer import Proposer
+
+_SHARED_OPTIONS = (
+    *("trust_remote_code", "device", "dtype", "kv_cache_dtype", "kernels", "quantization", "threads"),
+    *("max_seqs", "max_step_tokens", "cuda_graphs", "check_kernels"),
+)
+
+
+def start_proposer(target: Checkpoint, config: EngineConfig) -> Proposer | None:
+    if not config.ngram_speculation and config.draft_model is None:
+        return None
+    _require_decoder(target, "--model")
+    if config.draft_model is None:
+        return NgramProposer()
+    with _naming_draft_options():
+        draft = resolve(config.draft_model, config.draft_revision, config.trust_remote_code)
+    _require_decoder(draft, "--draft-model")
+    _require_same_vocabulary(draft, target)
+
+    from tailrace_engine.runner.startup import start_runner
+
+    draft_config = EngineConfig(
+        **{name: getattr(config, name) for name in _SHARED_OPTIONS},
+        kv_cache_tokens=config.draft_kv_cache_tokens,
+        preemption="recompute",
+    )
+    with _naming_draft_options():
+        runner = start_runner(draft, draft_config, takes_lora=False)
+    if not runner.info.generates:
+        raise TailraceError(f"--draft-model {draft.name!r} has no language-model head, so it cannot draft")
+    if runner.info.cache_shape.recurrent_group is not None:
+        raise TailraceError(
+            f"--draft-model {draft.name!r} has recurrent layers, whose state a draft model cannot take back: "
+            "use --ngram-speculation, or a draft model with attention alone"
+        )
+    settings = target.read_json("config.json")
+    target_size = (settings.get("text_config") or settings).get("vocab_size") or len(_vocabulary(target))
+    return DraftModel(runner, target_size)
+
+
+@contextlib.contextmanager
+def _naming_draft_options() -> Iterator[None]:
+    try:
+        yield
+    except TailraceError as error:
+        reason = re.sub("--(kv-cache-tokens|revision)", r"--draft-\1", str(error))
+        raise TailraceError(f"cannot load --draft-model: {reason}") from error
+
+
+def _require_decoder(checkpoint: Checkpoint, option: str) -> None:
+    if checkpoint.is_encoder or checkpoint.is_speech_model:
+        raise TailraceError(
+            f"speculation needs models that continue text, and {option} {checkpoint.name!r} does not: "
+            "leave out --ngram-speculation and --draft-model, or use another model"
+        )
+
+
+def _require_same_vocabulary(draft: Checkpoint, target: Checkpoint) -> None:
+    drafted, wanted = _vocabulary(draft), _vocabulary(target)
+    if drafted == wanted:
+        return
+    if len(drafted) != len(wanted):
+        reason = f"it has {len(drafted)} tokens, not {len(wanted)}"
+    else:
+        first = min(number for number, _ in drafted.items() ^ wanted.items())
+        reason = f"its token {first} is {drafted.get(first)!r}, not {wanted.get(first)!r}"
+    raise TailraceError(
+        f"--draft-model {draft.name!r} has another vocabulary than {target.name!r}: {reason}; "
+        "use a smaller model with the same tokenizer"
+    )
+
+
+def _vocabulary(checkpoint: Checkpoint) -> dict[int, str]:
+    try:  # This saves the seconds that importing transformers takes.
+        tokens = TokenizerFile.from_file(str(Path(checkpoint.folder, "tokenizer.json"))).get_vocab()
+    except Exception:  # The library raises nothing narrower.
+        tokens = Tokenizer(checkpoint).pretrained.get_vocab()
+    return {number: token for token, number in tokens.items()}

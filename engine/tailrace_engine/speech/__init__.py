@@ -1,1 +1,0 @@
-"""The text side of speech models: sound in, windows through the core, one transcript out."""

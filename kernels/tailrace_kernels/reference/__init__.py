@@ -1,0 +1,1 @@
+"""The back end in plain torch, which the others are tested against."""

@@ -1,0 +1,1 @@
+"""Anthropic's Messages API: its body, its content blocks, and its events."""

@@ -1,0 +1,41 @@
+"""What the pooling endpoints share: one pooling request, its common fields, and its usage."""
+
+from abc import abstractmethod
+from functools import partial
+from typing import Literal
+
+from tailrace.api.call import Call, Json, Response, ResponseWriter, SingleResultWriter
+from tailrace.api.fields import CountOrAll, Fields
+from tailrace.wire.messages import Pooling, Request, Result, Usage
+
+
+class PoolingCall(Call):
+    def __init__(
+        self, fields: Fields, task: Literal["embed", "classify", "score"], truncate: bool | None
+    ) -> None:
+        """`truncate` is the endpoint's default for that field, which Jina and Voyage call `truncation`."""
+        super().__init__(fields)
+        self.pooling = Pooling(
+            normalize=fields.take("normalize", bool),
+            truncate=fields.take("truncate", bool, fields.take("truncation", bool, truncate)),
+            truncation_side=fields.take("truncation_side", Literal["left", "right"]),
+            prompt_name=fields.take("prompt_name", str),
+        )
+        if (length := fields.take("truncate_prompt_tokens", CountOrAll)) == -1:
+            self.pooling.truncate = True
+        else:
+            self.pooling.truncate_prompt_tokens = length
+        cache_salt = fields.take("cache_salt", str)
+        self.request = Request(task=task, pooling=self.pooling, output="final", cache_salt=cache_salt)
+        self.main_requests = [self.request]
+
+    def response_writer(self, call_id: str, created: int) -> ResponseWriter:
+        return SingleResultWriter(partial(self._render, call_id))
+
+    @abstractmethod
+    def _render(self, call_id: str, result: Result) -> Response: ...
+
+
+def usage_of(result: Result) -> Json:
+    tokens = (result.usage or Usage()).prompt_tokens
+    return {"prompt_tokens": tokens, "total_tokens": tokens}

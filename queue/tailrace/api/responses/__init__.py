@@ -1,0 +1,1 @@
+"""`/v1/responses`: its body, the items of its conversations, and its events."""

@@ -1,0 +1,46 @@
+"""The bodies of vLLM's `/tokenize` and `/detokenize`."""
+
+from tailrace.api.call import Json
+from tailrace.api.chat import parse_message
+from tailrace.api.errors import FieldError
+from tailrace.api.fields import Count, Fields
+from tailrace.api.tools import set_tools
+from tailrace.wire.messages import ReasoningEffort, Request
+
+
+class TokenizeBody:
+    """A chat gives the tokens that it would have as a chat completion."""
+
+    def __init__(self, fields: Fields) -> None:
+        self.model: str | None = fields.take("model", str)
+        prompt, messages = fields.take("prompt", str), fields.take("messages", list[Json])
+        if (prompt is None) == (messages is None):
+            raise FieldError("prompt", "or messages is required, but not both")
+        self.options = {
+            "add_special_tokens": fields.take("add_special_tokens", bool, messages is None),
+            "return_token_strs": fields.take("return_token_strs", bool, False),
+        }
+        self.request = Request(prompt=prompt)
+        if messages is None:
+            return
+        if self.options["add_special_tokens"]:
+            problem = "goes with prompt, since a chat's template writes its own"
+            raise FieldError("add_special_tokens", problem, "unsupported")
+        arguments = fields.take("chat_template_kwargs", Json, {})
+        for name in ("add_generation_prompt", "continue_final_message"):
+            if (value := fields.take(name, bool)) is not None:
+                arguments = arguments | {name: value}
+        self.request = Request(
+            messages=[parse_message(one, f"messages[{index}]") for index, one in enumerate(messages)],
+            chat_template_kwargs=arguments or None,
+            mm_processor_kwargs=fields.take("mm_processor_kwargs", Json) or None,
+            reasoning_effort=fields.take("reasoning_effort", ReasoningEffort),
+        )
+        tools, choice = fields.take("tools", list[Json], []), fields.take("tool_choice", str | Json, "auto")
+        set_tools(self.request, tools, choice, True)
+
+
+class DetokenizeBody:
+    def __init__(self, fields: Fields) -> None:
+        self.model: str | None = fields.take("model", str)
+        self.token_ids: list[int] = fields.require("tokens", list[Count])

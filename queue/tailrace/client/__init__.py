@@ -1,0 +1,1 @@
+"""The Python client. `async_client` is the entry point, over `submit` and `read`."""

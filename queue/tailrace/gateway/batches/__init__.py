@@ -1,0 +1,1 @@
+"""OpenAI's Batches API. The storage is the truth, and Redis only says which gateway should run a batch."""

@@ -1,0 +1,1 @@
+"""What the Responses API keeps: stored responses, and those that run in the background."""

@@ -1,1 +1,0 @@
-"""The Python client. Import its public names from `tailrace`."""

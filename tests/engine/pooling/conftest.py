@@ -1,0 +1,17 @@
+import pytest
+import transformers
+
+from tests.support.engines import Rig
+from tests.support.pooling import save_random
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny-bert")
+    model = save_random(folder, "BertModel")
+    return Rig(str(folder)), model
+
+
+@pytest.fixture(scope="session")
+def llama(tiny_model):
+    return Rig(tiny_model), transformers.AutoModel.from_pretrained(tiny_model).requires_grad_(False)

@@ -1,0 +1,1 @@
+"""The commands that need a model. `tailrace.cli` loads each by name, and only when it is run."""

@@ -1,0 +1,1 @@
+"""The child process that runs the engine's core, and the worker's handle on it."""
