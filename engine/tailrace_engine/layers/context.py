@@ -26,6 +26,10 @@ class ForwardContext:
         Tensor
     ] = ()  # each `[tokens, ...]`, which a family's `embed` leaves for its layers
     embeddings: list[tuple[int, Tensor]] = field(default_factory=list)  # first token, `[tokens, hidden]`
+    # M-RoPE sets these two. Each token's position plus its int32 delta is its row of the rotary table,
+    # which is the model's own unless the step brings one.
+    position_deltas: Tensor | None = None
+    cos_sin: Tensor | None = None
     lora: Lora | None = None  # set if any token of the step has an adapter
     # For each key, the model stores that layer's output for every token, `[tokens, hidden]`.
     layer_states: dict[int, Tensor | None] = field(default_factory=dict)

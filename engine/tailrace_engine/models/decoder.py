@@ -117,7 +117,7 @@ class Decoder(Model):
             raise TailraceError(f"the model has {self._num_layers} layers, and so no layer {min(unknown)}")
         if context.lora or context.layer_states:  # Both need every token, in its place, in every layer.
             x = self._run(x, residual, context)
-        elif context.batches[0].max_query_length == 1:
+        elif context.batches[0].max_query_length == 1 and context.cos_sin is None:
             extras = [*(context.states or ()), *context.token_inputs]
             x = self._decode(x, residual, context.batches, context.caches, extras)
         else:
