@@ -5,7 +5,7 @@ import { RESP_TYPES } from "redis";
 
 const RAW_BYTES_EXT_TYPE = 3;
 const AUX_THRESHOLD_BYTES = 256;
-const TENSOR_FIELDS = ["prompt_token_ids", "token_matrix", "pooled", "hidden_states"];
+const TENSOR_FIELDS = ["prompt_token_ids", "token_matrix", "pooled", "hidden_states", "token_offsets"];
 const WAIT_MS = 60_000;
 
 export class Tensor {

@@ -29,7 +29,7 @@ TENSOR = {
 # The structs' annotations do not say that these may hold a tensor.
 TENSOR_FIELDS = {
     Request: ["prompt_token_ids", "prompt_embeds"],
-    Result: ["pooled", "token_matrix", "hidden_states"],
+    Result: ["pooled", "token_matrix", "hidden_states", "token_offsets"],
 }
 
 

@@ -25,6 +25,7 @@ from tailrace.wire.messages import (
     ToolCall,
     Transcription,
 )
+from tailrace.wire.token_scores import Entity, TokenScores
 
 if TYPE_CHECKING:
     from tailrace.batch.frames import run_batch
@@ -51,6 +52,7 @@ __all__ = [
     "AsyncClient",
     "AsyncStream",
     "Client",
+    "Entity",
     "Logprob",
     "Logprobs",
     "Output",
@@ -69,6 +71,7 @@ __all__ = [
     "StreamMismatchError",
     "StructuredOutputs",
     "TailraceError",
+    "TokenScores",
     "ToolCall",
     "Transcription",
     "WaitTimeoutError",

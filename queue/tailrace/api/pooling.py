@@ -6,13 +6,11 @@ from typing import Literal
 
 from tailrace.api.call import Call, Json, Response, ResponseWriter, SingleResultWriter
 from tailrace.api.fields import CountOrAll, Fields
-from tailrace.wire.messages import Pooling, Request, Result, Usage
+from tailrace.wire.messages import Pooling, PoolingTask, Request, Result, Usage
 
 
 class PoolingCall(Call):
-    def __init__(
-        self, fields: Fields, task: Literal["embed", "classify", "score"], truncate: bool | None
-    ) -> None:
+    def __init__(self, fields: Fields, task: PoolingTask | None, truncate: bool | None) -> None:
         """`truncate` is the endpoint's default for that field, which Jina and Voyage call `truncation`."""
         super().__init__(fields)
         self.pooling = Pooling(

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -96,8 +97,8 @@ class Echo:
         return self
 
     def add(self, delta: Result) -> None:
-        for row in () if delta.pooled is None else delta.pooled:
-            write(json.dumps(row.tolist()) + "\n")
+        for line in _pooled_lines(delta):
+            write(json.dumps(line) + "\n")
         for output in delta.outputs:
             if output.index == 0 and output.text:
                 write(output.text)
@@ -106,6 +107,18 @@ class Echo:
     def __exit__(self, *exception: object) -> None:
         if self._line_is_open:
             write("\n")
+
+
+def _pooled_lines(result: Result) -> Iterator[object]:
+    """A line for each row. That of a classified token also says where it is and which label is best."""
+    if result.labels and result.token_counts:
+        inputs = (index for index, count in enumerate(result.token_counts) for _ in range(count))
+        for token, (index, row) in enumerate(zip(inputs, result.pooled, strict=True)):
+            start, end = (-1, -1) if result.token_offsets is None else result.token_offsets[token].tolist()
+            place = {} if start < 0 else {"start": start, "end": end}
+            yield {"input": index, **place, "label": result.labels[row.argmax()], "scores": row.tolist()}
+    elif result.pooled is not None:
+        yield from (row.tolist() for row in result.pooled)
 
 
 def write_json(document: bytes) -> None:

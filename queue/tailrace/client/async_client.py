@@ -24,6 +24,7 @@ from tailrace.wire.messages import Pooling, Request, RequestFailedError, Result
 from tailrace.wire.requests import DEFAULT_LIMITS, EncodedRequest, WireLimits, encode_request, field_of
 from tailrace.wire.results import Deduplicator, Merger, OffsetGapError, decode_result
 from tailrace.wire.signing import KeySource, read_key
+from tailrace.wire.token_scores import TokenScores
 
 if TYPE_CHECKING:
     import numpy as np
@@ -264,6 +265,20 @@ class AsyncClient:
         request = Request(task="score", query=query, documents=listed, pooling=pooling)
         scores = (await self.generate(request, timeout=timeout, **options)).pooled
         return np.array(scores[:, 0] if scores.shape[1] == 1 else scores)
+
+    async def token_classify(
+        self,
+        inputs: str | Iterable[Any],
+        pooling: Pooling | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Any:
+        """A list with the `TokenScores` of each text or list of token ids, or for one `str` its own."""
+        listed = [inputs] if isinstance(inputs, str) else list(inputs)
+        request = Request(task="token_classify", inputs=listed, pooling=pooling)
+        each = TokenScores.split(await self.generate(request, timeout=timeout, **options), listed)
+        return each[0] if isinstance(inputs, str) else each
 
     async def stream(
         self,

@@ -134,6 +134,7 @@ class Client:
     generate = _blocking(AsyncClient.generate)
     embed = _blocking(AsyncClient.embed)
     score = _blocking(AsyncClient.score)
+    token_classify = _blocking(AsyncClient.token_classify)
     submit = _blocking(AsyncClient.submit)
     submit_many = _blocking(AsyncClient.submit_many)
     result = _blocking(AsyncClient.result)

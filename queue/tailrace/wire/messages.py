@@ -15,6 +15,7 @@ NAME_PATTERN = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 NAME_RULE = "1 to 128 characters of A-Z a-z 0-9 . _ : -"
 
 OutputKind = Literal["delta", "cumulative", "final"]
+PoolingTask = Literal["embed", "classify", "score", "token_classify"]
 FinishReason = Literal["stop", "length", "abort"]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -105,7 +106,7 @@ class Request(msgspec.Struct, ForPydantic, kw_only=True, omit_defaults=True, for
     documents: list[str] | None = None
     audio: Any = None
 
-    task: Literal["generate", "embed", "classify", "score"] | None = None
+    task: Literal["generate", PoolingTask] | None = None
     sampling: Sampling | None = None
     pooling: Pooling | None = None
     transcription: Transcription | None = None
@@ -229,6 +230,7 @@ class Result(msgspec.Struct, ForPydantic, kw_only=True, omit_defaults=True):
     hidden_states: Any = None
     token_counts: list[int] = []
     labels: list[str] = []
+    token_offsets: Any = None
     prompt_token_ids: list[int] | None = None
     lora: str = ""
     lora_digest: str = ""

@@ -29,7 +29,7 @@ from tailrace.wire.messages import Output, RequestFailedError, Result
 from tailrace.wire.parsed import ParsedLengths, ParsedMerger, content_start, cut_parsed
 from tailrace.wire.pydantic_support import JSON_LOWEST_LOGPROB
 
-_TENSORS = ("pooled", "token_matrix", "hidden_states")
+_TENSORS = ("pooled", "token_matrix", "hidden_states", "token_offsets")
 _DECODER = msgspec.msgpack.Decoder(Result, ext_hook=read_ext)
 
 
@@ -62,6 +62,7 @@ def decode_result(fields: Mapping[bytes, Buffer]) -> Result:
 
 
 def _has_tensors(result: Result) -> bool:
+    """`token_offsets` comes only with `pooled`."""
     return not (result.pooled is None and result.token_matrix is None and result.hidden_states is None)
 
 
