@@ -11,6 +11,7 @@ from tailrace.api.completions import CompletionCall
 from tailrace.api.embeddings import EmbeddingCall
 from tailrace.api.errors import FieldError
 from tailrace.api.fields import Fields
+from tailrace.api.pooling_tasks import PoolingTaskCall
 from tailrace.api.rerank import RerankCall
 from tailrace.api.responses.call import ResponsesCall
 from tailrace.api.score import ScoreCall
@@ -23,6 +24,7 @@ EMBEDDINGS_PATH = "/v1/embeddings"
 RERANK_PATH = "/v1/rerank"
 SCORE_PATH = "/v1/score"
 CLASSIFY_PATH = "/v1/classify"
+POOLING_PATH = "/v1/pooling"
 
 ENDPOINTS: dict[str, type[Call]] = {
     CHAT_PATH: ChatCall,
@@ -31,6 +33,7 @@ ENDPOINTS: dict[str, type[Call]] = {
     RERANK_PATH: RerankCall,
     SCORE_PATH: ScoreCall,
     CLASSIFY_PATH: ClassifyCall,
+    POOLING_PATH: PoolingTaskCall,
     "/v1/responses": ResponsesCall,
     "/v1/messages": MessagesCall,
     "/v1/messages/count_tokens": CountTokensCall,
@@ -43,10 +46,17 @@ PATH_ALIASES = {
     "/v2/rerank": RERANK_PATH,
     "/score": SCORE_PATH,
     "/classify": CLASSIFY_PATH,
+    "/pooling": POOLING_PATH,
 }
-PATHS_WITH_OPTIONAL_MODEL = SCORE_PATH, CLASSIFY_PATH
+PATHS_WITH_OPTIONAL_MODEL = SCORE_PATH, CLASSIFY_PATH, POOLING_PATH
 # A text gets the tokenizer's special tokens, and a chat only those that its template writes.
-_ADDS_SPECIAL_TOKENS = {CHAT_PATH: False, COMPLETIONS_PATH: True, EMBEDDINGS_PATH: True, CLASSIFY_PATH: True}
+_ADDS_SPECIAL_TOKENS = {
+    CHAT_PATH: False,
+    COMPLETIONS_PATH: True,
+    EMBEDDINGS_PATH: True,
+    CLASSIFY_PATH: True,
+    POOLING_PATH: True,
+}
 
 
 def parse_call(

@@ -61,6 +61,9 @@ OPERATIONS = {
         "Score pairs of texts", (_MODEL | {"queries": "Pets?", "documents": "A cat."},)
     ),
     "POST /v1/classify": Operation("Classify texts", (_MODEL | {"input": "A fine film."},)),
+    "POST /v1/pooling": Operation(
+        "Label tokens, or run another pooling task", (_MODEL | {"input": "Ada lives in London."},)
+    ),
     "POST /v1/audio/transcriptions": Operation("Transcribe speech", (_AUDIO,), media_types=_TRANSCRIPT),
     "POST /v1/audio/translations": Operation(
         "Translate speech into English", (_AUDIO,), media_types=_TRANSCRIPT
