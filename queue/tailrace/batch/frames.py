@@ -29,6 +29,7 @@ from tailrace.redis_io.keys import DEFAULT_NAMESPACE, DEFAULT_QUEUE, QueueKeys
 from tailrace.redis_io.url import DEFAULT_URL
 from tailrace.wire.errors import TailraceError, check_option
 from tailrace.wire.messages import StructuredOutputs
+from tailrace.wire.token_scores import Aggregation
 
 Table = TypeVar("Table")
 
@@ -37,7 +38,7 @@ _RESULT_TTL = 7 * 24 * 3600
 _START_OVER = "to start over, delete it or name another journal"
 _FLAG = re.compile(
     r"(?<!\S)--(column|template|image-column|system|raw|embed|dimensions|truncate|max-tokens|temperature|seed"
-    r"|json-schema|model|limit|max-in-flight|priority)(?![\w-])"
+    r"|entities|aggregation-strategy|json-schema|model|limit|max-in-flight|priority)(?![\w-])"
 )
 
 
@@ -51,6 +52,8 @@ def run_batch(
     system: str | None = None,
     raw: bool = False,
     embed: bool = False,
+    entities: bool = False,
+    aggregation_strategy: Aggregation | None = None,
     dimensions: int | None = None,
     truncate: bool = False,
     max_tokens: int | None = None,
@@ -78,8 +81,10 @@ def run_batch(
         raise TailraceError("`model` starts a Redis of its own: give either it or `url`")
     if retry_failed and journal is None:
         raise TailraceError("`retry_failed` needs the `journal` of the earlier call")
-    if embed and json_schema is not None:
-        raise TailraceError("`embed` generates nothing: leave out `json_schema`")
+    if (embed or entities) and json_schema is not None:
+        raise TailraceError(
+            f"`{'embed' if embed else 'entities'}` generates nothing: leave out `json_schema`"
+        )
     try:
         check_option("limit", 1 if limit is None else limit, 1)
         check_option("max_in_flight", max_in_flight, 1)
@@ -91,6 +96,8 @@ def run_batch(
             system=system,
             raw=raw,
             embed=embed,
+            entities=entities,
+            aggregation_strategy=aggregation_strategy,
             dimensions=dimensions,
             truncate=truncate,
             max_tokens=max_tokens,

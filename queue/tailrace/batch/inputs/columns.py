@@ -89,7 +89,7 @@ class TableReader:
         if template and template.uses_whole_row:
             variables = {name: name for name in names} | variables
         id = (find_column("custom_id", names) or find_column("id", names)) if self.uses_ids else None
-        system = None if options.embed else find_column("system", names)
+        system = None if options.pooling_flag else find_column("system", names)
         if system == prompt or system in variables.values():
             system = None
         elif template and system:
@@ -107,7 +107,9 @@ class TableReader:
                 prompt = self.template.render({name: cell(key) for name, key in columns.variables.items()})
             except RequestError as error:
                 return Row(line, custom_id, error=error)
-        elif _is_chat(value := cell(columns.prompt)) and not (options.raw or options.embed or columns.image):
+        elif _is_chat(value := cell(columns.prompt)) and not (
+            options.raw or options.pooling_flag or columns.image
+        ):
             return Row(line, custom_id, CHAT_PATH, {"messages": _messages(value, system or options.system)})
         else:
             prompt = as_text(value)

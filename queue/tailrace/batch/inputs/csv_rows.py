@@ -60,6 +60,8 @@ def csv_rows(lines: Iterable[Line], reader: TableReader, is_tsv: bool) -> Iterat
         if reader.keep:
             reader.keep({key: cell or None for key, cell in zip_longest(keys, written[: len(keys)])})
         values = {key: cell for key, cell in zip(keys, cells, strict=False) if cell}
+        if reader.options.entities and columns.prompt in values:  # Offsets count the cell's spaces too.
+            values[columns.prompt] = written[keys.index(columns.prompt)]
         if any(cells[len(names) :]):
             problem = f"it has {len(cells)} cells under a header of {len(names)}"
             error = invalid(f"{problem}: put quotes around text with {delimiter!r}")

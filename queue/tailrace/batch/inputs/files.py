@@ -119,10 +119,9 @@ def _json_rows(file: BinaryIO, first: Line, reader: TableReader) -> Iterable[Row
     elif options.system is not None or options.raw or options.image_column is not None:
         problem = "--system, --raw and --image-column are not for requests"
         raise TailraceError(f"{problem}: give a JSONL row its own messages, {as_table}")
-    elif options.embed:
-        raise TailraceError(
-            f"--embed is not for requests: give a JSONL row the `url` /v1/embeddings, {as_table}"
-        )
+    elif flag := options.pooling_flag:
+        url = "/v1/embeddings" if options.embed else "/v1/pooling"
+        raise TailraceError(f"{flag} is not for requests: give a JSONL row the `url` {url}, {as_table}")
     else:
         rows = request_rows(read(), reader)
     return rows if has_lines else (row._replace(unit="item") for row in rows)
@@ -134,7 +133,7 @@ def _text_rows(lines: Iterable[Line], reader: TableReader) -> Iterator[Row]:
     columns = reader.columns(["prompt"])
     for line in lines:
         if not is_blank(line):
-            cells = {"prompt": line.text.strip()}
+            cells = {"prompt": line.text if reader.options.entities else line.text.strip()}
             if reader.keep:
                 reader.keep(cells)
             yield reader.row(line.number, columns, cells)

@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from cyclopts import Parameter
 
 from tailrace.api.endpoints import CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH
 from tailrace.wire.errors import RequestError, TailraceError, check_option
+from tailrace.wire.token_scores import Aggregation
 
 FileFormat = Literal["jsonl", "csv", "text", "parquet"]
 
@@ -38,6 +39,10 @@ class InputOptions:
     """Continue the prompts of a table or text file as they are, with no chat template."""
     embed: Annotated[bool, Parameter(negative="")] = False
     """Embed the prompts of a table or text file."""
+    entities: Annotated[bool, Parameter(negative="")] = False
+    """Find the entities in the prompts of a table or text file, with a token classifier."""
+    aggregation_strategy: Aggregation | None = None
+    """How --entities labels a word of several tokens. Unset is `first`."""
     dimensions: int | None = None
     """Of the embeddings, for rows that do not set it."""
     truncate: Annotated[bool, Parameter(negative="")] = False
@@ -57,17 +62,29 @@ class InputOptions:
         if self.raw and self.system is not None:
             raise TailraceError("--system needs the chat template, which --raw leaves out")
         generation_options = self.system, self.json_schema, *self.sampling_defaults.values()
-        if self.embed and (self.raw or any(option is not None for option in generation_options)):
+        if self.entities and (self.embed or self.dimensions is not None):
+            raise TailraceError("--entities makes no embeddings: leave out --embed and --dimensions")
+        if self.aggregation_strategy is not None and not self.entities:
+            raise TailraceError("--aggregation-strategy goes with --entities")
+        if self.aggregation_strategy not in (None, *(known := get_args(Aggregation))):
+            raise TailraceError(f"--aggregation-strategy must be one of {', '.join(known)}")
+        if (flag := self.pooling_flag) and (self.raw or any(each is not None for each in generation_options)):
             raise TailraceError(
-                "--embed generates nothing: leave out --raw, --system, --json-schema and the sampling options"
+                f"{flag} generates nothing: leave out --raw, --system, --json-schema and the sampling options"
             )
-        if self.image_column is not None and (self.raw or self.embed):
-            raise TailraceError("--image-column needs the chat template, which --raw and --embed leave out")
+        if self.image_column is not None and (self.raw or flag):
+            others = f"--raw and {flag or '--embed'}"
+            raise TailraceError(f"--image-column needs the chat template, which {others} leave out")
         for name in "header_line", "dimensions", "max_tokens":
             if (value := getattr(self, name)) is not None:
                 check_option(name, value, 1)
         if self.temperature is not None and not 0 <= self.temperature < math.inf:
             raise TailraceError(f"--temperature must be a number from 0 up, not {self.temperature}")
+
+    @property
+    def pooling_flag(self) -> str | None:
+        """The option, if any, with which prompts are pooled and nothing is generated."""
+        return "--embed" if self.embed else "--entities" if self.entities else None
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
@@ -102,6 +119,9 @@ def prompt_row(
         return Row(line, custom_id, error=invalid("the prompt is empty"))
     if options.embed:
         return Row(line, custom_id, EMBEDDINGS_PATH, {"input": prompt})
+    if options.entities:
+        body = {"task": "token_classify", "aggregation_strategy": options.aggregation_strategy}
+        return Row(line, custom_id, "/v1/pooling", body | {"input": prompt})
     if options.raw and system:
         problem = "a system message needs the chat template; leave out --raw"
         return Row(line, custom_id, error=invalid(problem))

@@ -19,10 +19,18 @@ from tailrace.batch.tables.schema_types import field_types, value_type
 from tailrace.safe_text import excerpt
 
 _BATCH_ITEMS = 2**20  # characters of text, or numbers of vectors
+_ENTITY = {
+    "label": pa.string(),
+    "text": pa.string(),
+    "start": pa.int32(),
+    "end": pa.int32(),
+    "score": pa.float64(),
+}
 _TYPES = {
     "answer": pa.string(),
     "reasoning": pa.string(),
     "embedding": pa.list_(pa.float32()),
+    "entities": pa.list_(pa.struct(_ENTITY)),
     "finish_reason": pa.string(),
     "prompt_tokens": pa.int64(),
     "completion_tokens": pa.int64(),
@@ -30,6 +38,7 @@ _TYPES = {
     "response": pa.string(),
 }
 _EMBEDDING_COLUMNS = ("embedding", "prompt_tokens", "error")
+_ENTITY_COLUMNS = ("entities", "prompt_tokens", "error")
 _TEXT_COLUMNS = ("answer", "reasoning", "finish_reason", "prompt_tokens", "completion_tokens", "error")
 
 
@@ -45,8 +54,11 @@ class AnswerColumns:
     ) -> None:
         self._note = reader.note
         # A request may ask for anything, such as several choices, so its whole response is kept too.
-        for_table = _EMBEDDING_COLUMNS if reader.options.embed else _TEXT_COLUMNS
-        own_names = list(_TYPES) if reader.has_requests else for_table
+        for_requests, options = [name for name in _TYPES if name != "entities"], reader.options
+        for_table = (
+            _EMBEDDING_COLUMNS if options.embed else _ENTITY_COLUMNS if options.entities else _TEXT_COLUMNS
+        )
+        own_names = for_requests if reader.has_requests else for_table
         self._own = [name for name in own_names if has_reasoning or name != "reasoning"]
         fields = field_types(schema) if schema else {}
         self._is_bare_value = fields is None
@@ -73,7 +85,7 @@ class AnswerColumns:
             cells.append(new := _cells(row, "response" in self._own))
             size += sum(
                 len(new[name])
-                for name in ("answer", "reasoning", "embedding", "response")
+                for name in ("answer", "reasoning", "embedding", "entities", "response")
                 if new[name] is not None
             )
             if position == count or len(cells) == BATCH_ROWS or size > _BATCH_ITEMS:
@@ -115,11 +127,13 @@ def _cells(row: OutputRow, with_response: bool) -> dict[str, Any]:
         body = _as_completion(body)
     usage, [choice, *_] = body.get("usage") or {}, body.get("choices") or body.get("outputs") or [{}]
     message = choice.get("message", choice)
-    vector = body["data"][0].get("embedding") if body.get("data") else None
+    [item, *_] = body.get("data") or [{}]
+    vector = item.get("embedding")
     return {
         "answer": message.get("content", choice.get("text", "")) if choice else None,
         "reasoning": message.get("reasoning"),
         "embedding": np.frombuffer(base64.b64decode(vector), "<f4") if isinstance(vector, str) else vector,
+        "entities": item.get("entities"),
         "finish_reason": choice.get("finish_reason"),
         "prompt_tokens": usage.get("prompt_tokens"),
         "completion_tokens": usage.get("completion_tokens"),
