@@ -78,8 +78,8 @@ class EngineConfig:
     """Launch each step before reading the last one's tokens. Unset is on for a GPU."""
     cuda_graphs: bool | None = None
     """Replay small steps, padded to fixed sizes, as CUDA graphs. Unset is on for a GPU. A CPU only pads."""
-    ngram_speculation: bool = False
-    """Draft tokens from repeats in the context, and verify several in one step. The output is unchanged."""
+    ngram_speculation: bool | None = None
+    """Draft tokens from repeats in the context. The output is unchanged. Unset is on for a CPU."""
     draft_model: str | None = None
     """Draft tokens with this smaller model, which must have the same tokenizer. The output is unchanged."""
     draft_revision: str | None = None

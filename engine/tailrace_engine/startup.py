@@ -9,7 +9,7 @@ from tailrace_engine.frontend.tokenizer import Tokenizer
 from tailrace_engine.kv_transfer.planner import TransferPlanner
 from tailrace_engine.pooling.input_processor import PoolingProcessor
 from tailrace_engine.pooling.sequence_group import enable_pooling
-from tailrace_engine.speculation.factory import start_proposer
+from tailrace_engine.speculation.factory import default_proposer, start_proposer
 from tailrace_engine.speculation.proposer import Proposer
 from tailrace_engine.speculation.speculator import Speculator
 from tailrace_engine.step_plan import Runner
@@ -44,7 +44,7 @@ def start_core(
     proposer = proposer or start_proposer(checkpoint, config)
     core = EngineCore(checkpoint, config, runner or _start_runner(checkpoint, config))
     enable_pooling(core, checkpoint)
-    if proposer:
+    if proposer := proposer or default_proposer(core.info, config):
         core.plugins.append(Speculator(proposer, core, config))
     if core.info.transfer_blocks:
         core.plugins.append(TransferPlanner(core.scheduler, core.info, config))

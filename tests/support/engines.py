@@ -75,8 +75,9 @@ class Rig:
         self._default_core = None
 
     def core(self, **options):
-        config = EngineConfig(**{"device": "cpu", "kv_cache_tokens": 8192} | options)
-        return start_core(self.checkpoint, config)
+        """Back-off goes by the clock, so only a test that asks for drafts gets steps that vary with it."""
+        defaults = {"device": "cpu", "kv_cache_tokens": 8192, "ngram_speculation": False}
+        return start_core(self.checkpoint, EngineConfig(**defaults | options))
 
     @property
     def default_core(self):

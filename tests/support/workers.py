@@ -67,6 +67,7 @@ class WorkerProcess:
         **options,
     ):
         options = {"redis": redis_url, "model": model, "threads": 1, "kv_cache_tokens": 32768} | options
+        options.setdefault("ngram_speculation", False)  # A step then gives each sequence one token.
         settings = [
             kind(**{f.name: options.pop(f.name) for f in dataclasses.fields(kind) if f.name in options})
             for kind in (QueueOptions, EngineConfig, WorkerOptions)

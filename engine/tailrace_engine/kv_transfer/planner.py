@@ -12,7 +12,7 @@ from copy import copy
 from dataclasses import dataclass
 
 from tailrace_engine.config import EngineConfig
-from tailrace_engine.core.plugin import Plugin
+from tailrace_engine.core.engine_core import Plugin
 from tailrace_engine.core.scheduler import Scheduler
 from tailrace_engine.core.sequence import Sequence, Status
 from tailrace_engine.kv_cache.manager import BlocksByGroup, BlockTables

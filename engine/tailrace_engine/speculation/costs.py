@@ -1,5 +1,6 @@
-"""What a step costs on this device, and so which drafts are worth their place in it."""
+"""What a step costs on this device, as timed at start."""
 
+import math
 import time
 
 import numpy as np
@@ -8,14 +9,20 @@ import numpy.typing as npt
 from tailrace_engine.messages import SamplingParams
 from tailrace_engine.step_plan import NewRow, Runner, Span, StepPlan
 
-_LEAST_GAIN = 1.03  # A smaller gain would be lost in the error of the estimates.
-_ROUNDS = 4  # The first round pays for graph capture, and the quickest counts.
+_ROUNDS, _LEAST_ROUNDS = 4, 2  # The first round pays for graph capture, and the quickest counts.
+_PATIENCE_SECONDS = 2.0  # After this, no round starts but those that must.
+_COMPUTE_BOUND = 4  # A step that takes this many times as long as one token's grows with its tokens.
+_LONG_CONTEXT, _LONG_TOKENS = 2048, 4  # of the step that times attention
 
 
 class StepCosts:
-    """A step's seconds by its tokens: interpolated between measured sizes, and proportional past them."""
+    """A step's seconds by its tokens: interpolated between measured sizes, and proportional past them.
 
-    def __init__(self, seconds_by_size: dict[int, float]) -> None:
+    Each token costs `attention_seconds` more for each position before it.
+    """
+
+    def __init__(self, seconds_by_size: dict[int, float], attention_seconds: float = 0.0) -> None:
+        self.attention_seconds = attention_seconds
         self._sizes = np.array(list(seconds_by_size))
         # Noise only adds time, so a larger step bounds a smaller one, and a smaller one a larger.
         seconds = np.minimum.accumulate(np.array(list(seconds_by_size.values()))[::-1])[::-1]
@@ -28,14 +35,26 @@ class StepCosts:
         The runners take turns, as they will in use, so that a busy moment of the host slows them alike.
         """
         sizes = sorted({min(2**power, largest) for power in range(largest.bit_length() + 1)})
-        timings = [dict.fromkeys(sizes, float("inf")) for _ in runners]
-        row = NewRow(0, [0], {}, 1, SamplingParams(max_tokens=1))
-        for size in sizes * _ROUNDS:
-            for runner, seconds in zip(runners, timings, strict=True):
-                started = time.perf_counter()
-                runner.launch(StepPlan(new_rows=[row], spans=[Span(0, 0, 1, samples=True)] * size))()
-                seconds[size] = min(seconds[size], time.perf_counter() - started)
-        return list(map(cls, timings))
+        few = min(_LONG_TOKENS, largest)
+        context = min(_LONG_CONTEXT, *(runner.info.context_limit for runner in runners))
+        short: list[dict[int, float]] = [{} for _ in runners]
+        long = [math.inf] * len(runners)
+        for runner in runners:  # The first step of all loads kernels.
+            _time_step(runner, 1)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for number in range(_ROUNDS):
+            if number >= _LEAST_ROUNDS and time.monotonic() > deadline:
+                break
+            for size in sizes:
+                for runner, seconds in zip(runners, short, strict=True):
+                    seconds[size] = min(seconds.get(size, math.inf), _time_step(runner, size))
+                if size >= few and all(seconds[size] > _COMPUTE_BOUND * seconds[1] for seconds in short):
+                    break
+            long = [min(old, _time_step(each, few, context)) for old, each in zip(long, runners, strict=True)]
+        return [
+            cls(seconds, max(0.0, attending - seconds[few]) / (few * context))
+            for seconds, attending in zip(short, long, strict=True)
+        ]
 
     @property
     def token_seconds(self) -> float:
@@ -46,12 +65,14 @@ class StepCosts:
         measured = np.interp(np.asarray(tokens), self._sizes, self._seconds)
         return np.asarray(np.maximum(measured, np.multiply(tokens, self.token_seconds)))
 
-    def best(self, busy: int, slots: npt.ArrayLike, gains: npt.ArrayLike, extra: npt.ArrayLike = 0.0) -> int:
-        """Which choice, from 1, gives a step of `busy` tokens the most tokens a second. 0 if none helps.
 
-        Each adds `slots` to the step and `extra` seconds besides, and is expected to bring `gains` tokens.
-        """
-        rates = np.add(busy, gains) / (self.seconds(np.add(busy, slots)) + np.asarray(extra))
-        if not len(rates) or rates.max() < _LEAST_GAIN * busy / self.seconds(busy):
-            return 0
-        return int(rates.argmax()) + 1
+def _time_step(runner: Runner, tokens: int, context: int = 0) -> float:
+    """Decode some tokens at the end of a `context`. They differ, so that they go to different experts."""
+    info = runner.info
+    length = max(1, min(max(tokens, context), info.context_limit - 1))
+    token_ids = [position % info.vocabulary_size for position in range(length)]
+    row = NewRow(0, token_ids, {}, length, SamplingParams(max_tokens=1))
+    spans = [Span(0, (length - tokens + place) % length, 1, samples=True) for place in range(tokens)]
+    started = time.perf_counter()
+    runner.launch(StepPlan(new_rows=[row], spans=spans))()
+    return time.perf_counter() - started

@@ -11,6 +11,8 @@ from tailrace.wire.errors import TailraceError
 from tailrace_engine.checkpoint.files import Checkpoint, resolve
 from tailrace_engine.config import EngineConfig
 from tailrace_engine.frontend.tokenizer import Tokenizer
+from tailrace_engine.kv_cache.specs import CrossAttentionSpec
+from tailrace_engine.messages import CoreInfo
 from tailrace_engine.speculation.draft_model import DraftModel
 from tailrace_engine.speculation.ngram import NgramProposer
 from tailrace_engine.speculation.proposer import Proposer
@@ -51,6 +53,13 @@ def start_proposer(target: Checkpoint, config: EngineConfig) -> Proposer | None:
     settings = target.read_json("config.json")
     target_size = (settings.get("text_config") or settings).get("vocab_size") or len(_vocabulary(target))
     return DraftModel(runner, target_size)
+
+
+def default_proposer(info: CoreInfo, config: EngineConfig) -> Proposer | None:
+    """Back-off goes by timings, so it is the default only where the batch cannot change the output."""
+    has_encoder = any(isinstance(spec, CrossAttentionSpec) for spec in info.kv_specs)
+    suits = info.device == "cpu" and info.batch_invariant and info.generates and not has_encoder
+    return NgramProposer() if suits and config.ngram_speculation is None else None
 
 
 @contextlib.contextmanager

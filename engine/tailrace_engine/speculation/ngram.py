@@ -19,6 +19,9 @@ class NgramProposer(Proposer):
     def set_row(self, new: NewRow) -> None:
         self._texts[new.row] = ""
 
+    def seconds(self, sequences: list[Sequence], depth: int) -> float:
+        return 0.0
+
     def propose(self, wanted: dict[Sequence, int]) -> dict[Sequence, Draft]:
         drafts = {}
         for sequence, count in wanted.items():

@@ -38,7 +38,6 @@ class Proposer(Protocol):
 
     def seconds(self, sequences: list[Sequence], depth: int) -> float:
         """What it costs to draft `depth` tokens for each. A proposer that costs nothing is always asked."""
-        return 0.0
 
     def propose(self, wanted: dict[Sequence, int]) -> dict[Sequence, Draft]:
         """At most so many tokens for each sequence. Any sequence may be left out."""

@@ -3,20 +3,19 @@
 import time
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import accumulate
 
-import numpy as np
-
 from tailrace_engine.config import EngineConfig
-from tailrace_engine.core.engine_core import EngineCore
+from tailrace_engine.core.engine_core import EngineCore, Plugin
 from tailrace_engine.core.grammars import Grammars
-from tailrace_engine.core.plugin import Plugin
 from tailrace_engine.core.sequence import Sequence, Status
 from tailrace_engine.sampling.thinking import AnyMatcher
 from tailrace_engine.speculation.proposer import USUAL_EVIDENCE, Draft, Proposer
 from tailrace_engine.step_plan import StepPlan, StepResult
 
+_LEAST_GAIN = 1.03  # A smaller gain would be lost in the error of the estimates.
 _LEAST_MASK_SECONDS = 0.002
 _LEVELS = (1, 2, 3, 4, 6, 8, 12, 16)  # Evidence between two of these counts as the lower.
 _PRIOR_WEIGHT = 4  # in draft tokens
@@ -30,11 +29,13 @@ class Speculator(Plugin):
         self.proposer, self._scheduler, self._masks = proposer, core.scheduler, DraftMasks(core.grammars)
         self.costs = proposer.measure(core.runner, core.scheduler.max_samples)
         self._max_step_tokens = core.info.max_step_tokens
+        self._step_seconds: list[float] = self.costs.seconds(range(1 + self._max_step_tokens)).tolist()
         self._max_drafts, self._backs_off = config.speculative_tokens, config.speculation_backoff
         self._overall = AcceptanceRates()
         self._rates: dict[int, AcceptanceRates] = {}  # by row
         self._unscored: dict[int, tuple[int, Draft]] = {}  # by row, the last draft and its first position
         self._proposed: list[Sequence] = []
+        self._attending = 0.0  # the seconds that the next step's real tokens spend in attention
 
     def before_schedule(self) -> None:
         """Proposing waits until now, so that the last step's tokens have gone out and its masks are ready."""
@@ -42,11 +43,14 @@ class Speculator(Plugin):
         busy = scheduler.num_ready_tokens()
         ready = [sequence for sequence in scheduler.running if sequence.num_ready_tokens]
         spare = min(self._max_step_tokens - busy, scheduler.max_samples - len(ready))
-        if spare <= 0 or not ready or (self._backs_off and not self.costs.best(busy, [spare], [spare])):
+        if spare <= 0 or not ready:
+            return
+        self._attending = self._attention_seconds(ready)
+        if self._backs_off and not self._best(busy, [(spare, spare, spare * self._attending / len(ready))]):
             return  # Not even drafts that were all accepted would help.
         drafts = self._choose(self._propose(list(filter(_may_draft, ready)), busy, spare), busy, spare)
         constrained = {s: tokens for s, tokens in drafts.items() if s.request.params.grammar is not None}
-        patience = max(_LEAST_MASK_SECONDS, float(self.costs.seconds(busy)) / 2)
+        patience = max(_LEAST_MASK_SECONDS, self._step_seconds[busy] / 2)
         for sequence, masks in self._masks.after_each(constrained, patience).items():
             sequence.draft_masks, drafts[sequence] = masks, drafts[sequence][: len(masks)]
         for sequence, token_ids in drafts.items():
@@ -92,10 +96,14 @@ class Speculator(Plugin):
         """How many tokens to ask for. That must be decided before the proposer's time is spent."""
         if not self._backs_off or not self.proposer.seconds(sequences, 1):
             return min(self._max_drafts, spare)
-        depths = np.arange(1, 1 + min(self._max_drafts, spare // len(sequences)))
+        depths = range(1, 1 + min(self._max_drafts, spare // len(sequences)))
         chances = [self._rates[s.row].chances(USUAL_EVIDENCE, len(depths)) for s in sequences]
-        drafting = [self.proposer.seconds(sequences, depth) for depth in depths.tolist()]
-        depth = self.costs.best(busy, depths * len(sequences), np.sum(chances, axis=0).cumsum(), drafting)
+        attending = self._attention_seconds(sequences)
+        choices = [
+            (depth * len(sequences), gain, depth * attending + self.proposer.seconds(sequences, depth))
+            for depth, gain in zip(depths, accumulate(map(sum, zip(*chances, strict=True))), strict=True)
+        ]
+        depth = self._best(busy, choices)
         if not depth:
             self._overall.fade()
         return depth
@@ -109,10 +117,28 @@ class Speculator(Plugin):
         ]
         candidates = sorted(candidates, key=lambda candidate: -candidate[0])[:spare]
         if self._backs_off:
-            gains = list(accumulate(chance for chance, _ in candidates))
-            del candidates[self.costs.best(busy, range(1, 1 + len(candidates)), gains) :]
+            gains = accumulate(chance for chance, _ in candidates)
+            attending = accumulate(self._attention_seconds([s]) for _, s in candidates)
+            choices = zip(range(1, 1 + len(candidates)), gains, attending, strict=True)
+            del candidates[self._best(busy, choices) :]
         counts = Counter(sequence for _, sequence in candidates)
         return {s: drafts[s].token_ids[s.num_unread_tokens :][:count] for s, count in counts.items()}
+
+    def _attention_seconds(self, sequences: list[Sequence]) -> float:
+        """For one token of each."""
+        return self.costs.attention_seconds * sum([s.num_computed_tokens for s in sequences])
+
+    def _best(self, busy: int, choices: Iterable[tuple[int, float, float]]) -> int:
+        """Which choice, from 1, gives the step the most tokens a second. 0 if none helps.
+
+        A choice is the slots that it adds, the tokens that it is expected to bring, and its other seconds.
+        """
+        best, highest = 0, _LEAST_GAIN * busy / (self._step_seconds[busy] + self._attending)
+        for number, (slots, gain, seconds) in enumerate(choices, 1):
+            rate = (busy + gain) / (self._step_seconds[busy + slots] + self._attending + seconds)
+            if rate > highest:
+                best, highest = number, rate
+        return best
 
 
 def _may_draft(sequence: Sequence) -> bool:

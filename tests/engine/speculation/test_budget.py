@@ -12,6 +12,7 @@ from tailrace_engine.speculation import costs
 from tailrace_engine.speculation.costs import StepCosts
 from tests.engine.speculation.oracle import Oracle, core_with
 from tests.support.engines import ask, content
+from tests.support.validation import INFO
 
 # Reading the weights takes as long as computing eight tokens.
 COSTS = {1: 1.0, 8: 1.4, 16: 2.0, 64: 8.0}
@@ -23,11 +24,9 @@ def batch(rig):
     return requests, rig.run(requests)
 
 
-def run(rig, batch, count, **options):
-    oracle = Oracle(*batch, **options)
+def run(rig, batch, count, attention_seconds=0.0, **options):
+    oracle = Oracle(*batch, step_costs=StepCosts(COSTS, attention_seconds), **options)
     core = core_with(rig, oracle, speculation_backoff=True)
-    (speculator,) = core.plugins
-    speculator.costs = StepCosts(COSTS)
     rig.run(batch[0][:count], core)
     return core.load(), oracle, core
 
@@ -36,6 +35,27 @@ def test_good_drafts_are_verified_until_the_batch_is_large(rig, batch):
     assert run(rig, batch, 1)[0].accepted_tokens > 80
     load, oracle, _ = run(rig, batch, 20)
     assert (load.drafted_tokens, oracle.calls) == (0, 0)
+
+
+def test_doubtful_drafts_are_not_verified_where_attention_is_most_of_a_step(rig, batch):
+    assert run(rig, batch, 1, wrong=0.5)[0].drafted_tokens > 50
+    assert run(rig, batch, 1, wrong=0.5, attention_seconds=1.0)[0].drafted_tokens == 0
+
+
+def test_the_timing_tells_attention_from_the_rest_and_skips_sizes_that_only_cost_more(monkeypatch):
+    clock, sizes = [0.0], set()
+
+    def launch(plan):
+        sizes.add(len(plan.spans))
+        clock[0] += max(4, len(plan.spans)) + 0.001 * sum(span.start for span in plan.spans)
+        assert len({plan.new_rows[0].token_ids[span.start] for span in plan.spans}) == len(plan.spans)
+        return lambda: None
+
+    monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: clock[0], monotonic=lambda: 0))
+    (measured,) = StepCosts.measure([SimpleNamespace(info=INFO, launch=launch)], 256)
+    assert measured.attention_seconds == pytest.approx(0.001, rel=0.02)
+    assert measured.seconds([1, 4, 16, 256]) == pytest.approx([4, 4, 16, 256], rel=0.02)
+    assert max(sizes) == 16
 
 
 def test_free_drafts_that_are_wrong_are_only_watched_until_they_come_right(rig, batch):
@@ -104,7 +124,8 @@ def test_a_host_that_is_busy_for_a_while_at_start_does_not_make_a_draft_look_che
 ):
     """The clock is made up: steps take a second until the target is loaded, and then three."""
     clock, pace = itertools.count(), [1.0]
-    monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: next(clock) % 2 * pace[0]))
+    clocks = SimpleNamespace(perf_counter=lambda: next(clock) % 2 * pace[0], monotonic=lambda: 0)
+    monkeypatch.setattr(costs, "time", clocks)
     start = startup._start_runner
     monkeypatch.setattr(startup, "_start_runner", lambda *given: pace.insert(0, 3.0) or start(*given))
     (speculator,) = core_with(rig, None, draft_model=tiny_model).plugins
