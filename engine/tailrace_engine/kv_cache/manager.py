@@ -203,7 +203,7 @@ class KVCacheManager:
             for index in range(old, new):  # The oldest goes first, so that it is evicted first.
                 pool.release([table[index]])
                 table[index] = NULL_BLOCK
-            if (num_new := self.shape.blocks_for(end) - len(table)) > 0:
+            if (num_new := self._blocks_for(end) - len(table)) > 0:
                 needs[group] = num_new
         if any(num_new + spare > self.pools[group].num_free for group, num_new in needs.items()):
             return False
@@ -249,7 +249,7 @@ class KVCacheManager:
             full = (length - 1) // self.block_size
             keys = {full * self.block_size: hashes[full - 1]} if 0 < full <= len(hashes) else {}
             self.states.accept_drafts(state, length - state.position, keys)
-        kept = self.shape.blocks_for(length)
+        kept = self._blocks_for(length)
         for group, pool in self.pools.items():
             pool.release(tables.blocks[group][kept:])
             del tables.blocks[group][kept:]
@@ -283,7 +283,7 @@ class KVCacheManager:
 
     def swap_out(self, sequence_id: int, tables: BlockTables, length: int) -> bool:
         """Copy to the host what the token after the first `length` attends to. False if it has no room."""
-        end = self.shape.blocks_for(length)
+        end = self._blocks_for(length)
         used = {
             group: tables.blocks[group][pool.first_block(length) : end] for group, pool in self.pools.items()
         }
@@ -303,7 +303,7 @@ class KVCacheManager:
         if tables:
             for group, pool in self.pools.items():
                 first = max(pool.first_block(tables.start), tables.num_hashed)
-                blocks[group] = tables.blocks[group][first : self.shape.blocks_for(tables.start)]
+                blocks[group] = tables.blocks[group][first : self._blocks_for(tables.start)]
             if self._recurrent is not None and tables.state:
                 blocks[self._recurrent] = [tables.state.slot]
         self.changes.swap_in.append(SwapIn(sequence_id, blocks))
@@ -332,14 +332,17 @@ class KVCacheManager:
                     pool.cache(block, block_hash)
 
     def _cross_hashes(self, digest: bytes, positions: int) -> list[bytes]:
-        return [digest + index.to_bytes(4) for index in range(self.shape.blocks_for(positions))]
+        return [digest + index.to_bytes(4) for index in range(self._blocks_for(positions))]
 
     def _layout(self, group: int, prefix: Prefix, start: int, length: int) -> tuple[int, list[int], int]:
         """A new table as its number of null entries, its shared blocks, and its number of new blocks."""
         pool = self.pools[group]
         first = pool.first_block(start)
         shared = prefix.blocks[group][first : prefix.num_tokens // self.block_size]
-        return first, shared, self.shape.blocks_for(pool.initial_length(start, length)) - first - len(shared)
+        return first, shared, self._blocks_for(pool.initial_length(start, length)) - first - len(shared)
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
 
     def _update_capacity(self, tables: BlockTables) -> None:
         tables.capacity = self.block_size * min([len(tables.blocks[group]) for group in self.pools])
