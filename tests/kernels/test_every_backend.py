@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.testing import assert_close
+from transformers import masking_utils as masks
 
 from tailrace_kernels import load_kernels
 from tailrace_kernels.interface import HeadNorms, LayerNorm
@@ -35,12 +36,13 @@ def assert_near(actual, exact, tolerance=1e-5):
     assert_close(actual.double().cpu(), exact.cpu(), atol=tolerance, rtol=tolerance)
 
 
-def dense_attention(case, queries, keys, values, window=0, causal=True, softcap=0.0, sinks=None):
+def dense_attention(case, queries, keys, values, window=0, causal=True, softcap=0.0, sinks=None, bias=0.0):
     """One sequence, each argument `[tokens, heads, head_size]`."""
     keys, values = (x.double().repeat_interleave(case.heads // case.kv_heads, dim=1) for x in (keys, values))
     scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) * case.scale
     if softcap:
         scores = (scores / softcap).tanh() * softcap
+    scores += bias
     if causal:
         seen = torch.ones(len(keys), len(keys)).tril().triu(1 - (window or len(keys)))[-len(queries) :]
         scores += seen.log()
@@ -91,7 +93,9 @@ def test_gelu_is_right_from_tiny_to_huge_and_after_a_product(kernels, kind, appr
 ACTIVATIONS = {
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x / (1 + (-1.702 * x).exp()),
     "silu": functional.silu,
+    "relu": lambda x: x.clamp(min=0),
     "relu2": lambda x: x.clamp(min=0) ** 2,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
@@ -171,6 +175,45 @@ def test_attention_over_unrotated_keys(kernels, options):
         all_queries, keys, values = heads_of(case, case.qkv[sequence])
         exact.append(dense_attention(case, all_queries[start:], keys, values, **options))
     assert_near(kernels.attention(queries, cache.layer_kv, batch, case.scale, **options), torch.cat(exact))
+
+
+@pytest.mark.parametrize(("reach", "causal"), [(0, True), (3, True), (40, True), (3, False), (40, False)])
+def test_a_position_bias_follows_the_distance_as_far_as_its_reach(kernels, reach, causal):
+    lengths = [(0, 5), (300, 1), (14, 60)]  # Triton spreads the longest over two splits.
+    case, table = AttentionCase(lengths, heads=4, kv_heads=2), 2 * torch.randn(4, 2 * reach + 1)
+    cache, queries, exact = store_keys_and_values(kernels, case), [], []
+    for sequence, start, end in case.new_spans:
+        all_queries, keys, values = heads_of(case, case.qkv[sequence])
+        queries.append(all_queries[start:].to(kernels.device))
+        columns = [[min(max(k - q, -reach), reach) + reach for k in range(end)] for q in range(start, end)]
+        bias = table[:, torch.tensor(columns)]
+        exact.append(dense_attention(case, all_queries[start:], keys, values, causal=causal, bias=bias))
+    arguments = torch.cat(queries), cache.layer_kv, cache.batch(case.new_spans), case.scale
+    found = kernels.attention(*arguments, causal=causal, position_bias=table.to(kernels.device))
+    assert_near(found, torch.cat(exact))
+
+
+@pytest.mark.parametrize("window", [0, 5, 40])
+def test_a_lookahead_gives_the_mask_of_transformers_for_images(kernels, window):
+    case = AttentionCase([(0, 70), (30, 1), (248, 14)], heads=2, kv_heads=1)
+    images = [[range(2, 37), range(37, 41), range(50, 70)], [], [range(250, 260)]]
+    cache, queries, lookahead, exact = store_keys_and_values(kernels, case), [], [], []
+    for sequence, start, end in case.new_spans:
+        image_ids, ahead = torch.full((1, end), -1), torch.zeros(end, dtype=torch.int32)
+        for number, image in enumerate(images[sequence]):
+            image_ids[0, image], ahead[image] = number, torch.arange(len(image)).flip(0).int()
+        sees = masks.or_masks(masks.causal_mask_function, masks.blockwise_overlay(image_ids))
+        sees = masks.and_masks(sees, masks.sliding_window_overlay(window or end))
+        mask = sees(torch.tensor(0), 0, torch.arange(start, end)[:, None], torch.arange(end)).double().log()
+        all_queries, keys, values = heads_of(case, case.qkv[sequence])
+        queries.append(all_queries[start:].to(kernels.device))
+        lookahead.append(ahead[start:].to(kernels.device))
+        exact.append(dense_attention(case, all_queries[start:], keys, values, causal=False, bias=mask))
+    lookahead[1] += 99  # The slots past the context's end hold NaN.
+    arguments = torch.cat(queries), cache.layer_kv, cache.batch(case.new_spans), case.scale
+    assert_near(
+        kernels.attention(*arguments, window=window, lookahead=torch.cat(lookahead)), torch.cat(exact)
+    )
 
 
 def test_cross_attention_takes_more_or_fewer_queries_than_keys(kernels):

@@ -313,6 +313,7 @@ def call_newer_operations(kernels):
     kv, norms = kernels.allocate_kv(1, 1, 1, 16)[0], HeadNorms(gain, gain, 0.1, values=True)
     queries = kernels.rotate_and_store(x.clone(), cos_sin, batch.positions, kv, batch.slots, norms, 0, 16)
     kernels.attention(queries, kv, batch, 0.25, sinks=gain[:2])
+    kernels.attention(queries, kv, batch, 0.5, position_bias=gain[:14].view(2, 7), lookahead=batch.positions)
     latents = kernels.latent.allocate(1, 1, 16, 8)[0]
     kernels.latent.store(x[:, :16], x[:, :8], latents, batch.slots)
     kernels.latent.attention(queries, turned, latents, batch, 0.2)

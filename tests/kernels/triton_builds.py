@@ -54,6 +54,8 @@ class Shape:
     value_size: int = 0
     rotary_size: int = 0  # of a partial rotation
     sinks: bool = False
+    reach: int = 0  # of a position bias
+    lookahead: bool = False
     latent: bool = False  # `head_size` is then the latent's size, and `value_size` the rotary key's
 
 
@@ -94,6 +96,13 @@ OTHER_SHAPES = [
     Shape(4, 1, 32, 64, value_size=16, latent=True),
     Shape(4, 2, 8, 32, vocabulary=20),
     Shape(6, 2, 24, 144, vocabulary=384),
+    Shape(16, 16, 80, 1280, causal=False),
+    Shape(6, 6, 64, 512, reach=128, vocabulary=32128),
+    Shape(6, 6, 64, 512, reach=128, causal=False, vocabulary=32128),
+    Shape(32, 32, 128, 1024, reach=128, vocabulary=32128),
+    Shape(8, 4, 256, 2560, lookahead=True, vocabulary=262208),
+    Shape(8, 4, 256, 2560, window=1024, lookahead=True, vocabulary=262208),
+    Shape(32, 16, 128, 5376, window=1024, lookahead=True, vocabulary=262208),
 ]
 MODES = [{}, {"deterministic": True}, {"fp8_kv": True}, {"deterministic": True, "fp8_kv": True}]
 
@@ -152,6 +161,7 @@ def run_layer(kernels, shape, sequences, query_length, misalignment=0):
             kernels.rotate_and_store(
                 qkv, cos_sin, batch.positions, layer_kv, batch.slots, norms, value_size, shape.head_size
             )
+        bias = empty(shape.heads, 2 * shape.reach + 1, dtype=torch.float32)
         kernels.attention(
             queries,
             layer_kv,
@@ -162,6 +172,8 @@ def run_layer(kernels, shape, sequences, query_length, misalignment=0):
             softcap=shape.softcap,
             value_size=value_size,
             sinks=empty(shape.heads, dtype=torch.float32) if shape.sinks else None,
+            position_bias=bias if shape.reach else None,
+            lookahead=indices(tokens) if shape.lookahead else None,
         )
     hidden = empty(tokens, shape.hidden)
     kernels.rms_norm(hidden, empty(shape.hidden), 1e-5)
@@ -174,8 +186,8 @@ def run_layer(kernels, shape, sequences, query_length, misalignment=0):
     norm = LayerNorm(empty(shape.hidden), empty(shape.hidden), 1e-5)
     kernels.layer_norm(hidden, norm)
     kernels.add_layer_norm(hidden, hidden, norm)
-    kernels.activate(hidden, "gelu")
-    kernels.activate(hidden, "gelu_tanh")
+    for kind in "gelu", "gelu_tanh", "quick_gelu", "relu":
+        kernels.activate(hidden, kind)
     kernels.activate(hidden[:, 1:2], "sigmoid", hidden)
     kernels.activate(empty(tokens, shape.vocabulary, dtype=torch.float32), "tanh")
     kernels.gated_silu(empty(tokens, 7 * shape.hidden))

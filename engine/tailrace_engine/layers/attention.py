@@ -16,7 +16,7 @@ class Attention:
     """Causal self-attention, over a sliding `window` unless 0. `head_norms` apply only with `rotary`.
 
     Scores are multiplied by `scale`, or else by the usual `head_size ** -0.5`. `sinks` has a logit for each
-    of this rank's heads.
+    of this rank's heads, and `position_bias` a row. `Kernels.attention` describes them, and `lookahead`.
     """
 
     def __init__(
@@ -29,16 +29,18 @@ class Attention:
         *,
         scale: float | None = None,
         sinks: Tensor | None = None,
+        position_bias: Tensor | None = None,
     ) -> None:
         self._kernels, self._head_size, self._scale = loader.kernels, heads.size, scale or heads.size**-0.5
         self._rotary, self._window, self._head_norms, self._sinks = rotary, window, head_norms, sinks
+        self._position_bias = position_bias
         self._kv_scales = loader.files.kv_scales(loader.prefix) if loader.kernels.fp8_kv else None
         if self._kv_scales:
             self._scale *= self._kv_scales.key
         spec = self_attention_spec(len(loader.shard.own(heads.kv_heads)), heads.size, window)
         self._group, self._index = loader.kv_layout.declare(spec, takes_space=not loader.dry)
 
-    def forward(self, qkv: Tensor, context: ForwardContext) -> Tensor:
+    def forward(self, qkv: Tensor, context: ForwardContext, lookahead: Tensor | None = None) -> Tensor:
         """Store the keys and values of a `QKVParallelLinear`'s output, and attend with its queries."""
         kernels, batch = self._kernels, context.batches[self._group]
         cache = context.caches[self._group][self._index]
@@ -57,7 +59,7 @@ class Attention:
             )
         if context.stores_only:
             return qkv[:0]
-        return self.attend(queries, context)
+        return self.attend(queries, context, lookahead)
 
     def share(self, queries: Tensor, context: ForwardContext) -> Tensor:
         """Rotate the queries of a later layer, which keeps no KV of its own, and attend to this layer's."""
@@ -65,11 +67,18 @@ class Attention:
         positions = context.batches[self._group].positions
         return self.attend(self._kernels.rotate(queries, self._rotary.cos_sin, positions), context)
 
-    def attend(self, queries: Tensor, context: ForwardContext) -> Tensor:
+    def attend(self, queries: Tensor, context: ForwardContext, lookahead: Tensor | None = None) -> Tensor:
         """Attend to what `forward` has stored."""
         cache, batch = context.caches[self._group][self._index], context.batches[self._group]
         out = self._kernels.attention(
-            queries, cache, batch, self._scale, window=self._window, sinks=self._sinks
+            queries,
+            cache,
+            batch,
+            self._scale,
+            window=self._window,
+            sinks=self._sinks,
+            position_bias=self._position_bias,
+            lookahead=lookahead,
         )
         return self._kernels.scale(out, self._kv_scales.value) if self._kv_scales else out
 
@@ -77,8 +86,8 @@ class Attention:
 class CrossAttention:
     """Attention to an encoder's `positions` outputs, whose keys and values are stored before any query."""
 
-    def __init__(self, loader: Loader, heads: Heads, positions: int) -> None:
-        self._kernels, self._head_size = loader.kernels, heads.size
+    def __init__(self, loader: Loader, heads: Heads, positions: int, scale: float | None = None) -> None:
+        self._kernels, self._head_size, self._scale = loader.kernels, heads.size, scale or heads.size**-0.5
         spec = CrossAttentionSpec(len(loader.shard.own(heads.kv_heads)), heads.size, heads.size, positions)
         self._group, self._index = loader.kv_layout.declare(spec, takes_space=not loader.dry)
 
@@ -88,7 +97,7 @@ class CrossAttention:
     def forward(self, queries: Tensor, context: ForwardContext) -> Tensor:
         cache, batch = context.caches[self._group][self._index], context.batches[self._group]
         queries = queries.view(len(queries), -1, self._head_size)
-        return self._kernels.attention(queries, cache, batch, self._head_size**-0.5, causal=False)
+        return self._kernels.attention(queries, cache, batch, self._scale, causal=False)
 
 
 def select_queries(batch: RaggedBatch, tokens: Tensor) -> RaggedBatch:

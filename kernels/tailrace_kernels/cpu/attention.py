@@ -44,8 +44,10 @@ CHUNK_OFFSETS = CHUNK_POSITIONS // LANES + BLOCKS_AHEAD
 SHORT_CONTEXT_BLOCKS = 16
 FEWEST_ROWS_TO_WIDEN = 3 * TILE_ROWS
 
-# `plan` writes three words for each member, in bundle order, and three for each bundle.
-TOKEN, LENGTH, TABLE = range(3)  # TABLE is where the sequence's row starts in `block_table`.
+# `plan` writes four words for each member, in bundle order, and three for each bundle. A member sees keys up
+# to LENGTH, and is itself at POSITION. TABLE is where its sequence's row starts in `block_table`.
+MEMBER_WORDS = 4
+TOKEN, LENGTH, POSITION, TABLE = range(MEMBER_WORDS)
 FIRST, COUNT, SHARED = range(3)  # the first member, the number of members, and the shared positions
 
 
@@ -53,6 +55,9 @@ class AttentionJob(NamedTuple):
     queries: Floats
     rotary_queries: Floats  # for a latent cache
     sinks: Floats  # or null
+    position_bias: Floats  # or null
+    reach: int
+    lookahead: Int32s  # or null
     cache: Floats
     out: Floats
     scale: float
@@ -98,9 +103,10 @@ def _blocks(positions: int) -> int:
 
 
 @inlined
-def _first_read(length: int, window: int) -> int:
-    """The start of the block in which the window of a context's last token begins."""
-    return max(length - window, 0) // LANES * LANES if window else 0
+def _first_read(member: Int64s, window: int) -> int:
+    """The start of the block in which a member's window begins."""
+    position: int = member[POSITION]
+    return max(position + 1 - window, 0) // LANES * LANES if window else 0
 
 
 @inlined
@@ -116,21 +122,21 @@ def _common_blocks(block_table: Int32s, one: Int64s, other: Int64s) -> int:
 @inlined
 def _insert_sorted(block_table: Int32s, members: Int64s, count: int) -> None:
     """Move member `count` into place among those before it, which are sorted by their full blocks."""
-    new = members + 3 * count
+    new = members + MEMBER_WORDS * count
     low, high = 0, count
     while low < high:
         middle = (low + high) // 2
-        old = members + 3 * middle
+        old = members + MEMBER_WORDS * middle
         at = _common_blocks(block_table, old, new)
         if at == min(old[LENGTH], new[LENGTH]) // LANES:
             after = old[LENGTH] <= new[LENGTH]
         else:
             after = block_table[old[TABLE] + at] < block_table[new[TABLE] + at]
         low, high = (middle + 1, high) if after else (low, middle)
-    moved = new[TOKEN], new[LENGTH], new[TABLE]
-    for word in range(3 * count - 1, 3 * low - 1, -1):
-        members[word + 3] = members[word]
-    members[3 * low + TOKEN], members[3 * low + LENGTH], members[3 * low + TABLE] = moved
+    moved, place = (new[TOKEN], new[LENGTH], new[POSITION], new[TABLE]), members + MEMBER_WORDS * low
+    for word in range(MEMBER_WORDS * (count - low) - 1, -1, -1):
+        place[word + MEMBER_WORDS] = place[word]
+    place[TOKEN], place[LENGTH], place[POSITION], place[TABLE] = moved
 
 
 def plan(address: int, task: int, thread: int) -> int:
@@ -152,12 +158,12 @@ def plan(address: int, task: int, thread: int) -> int:
                 return REFUSED
         place = decoding if end - start == 1 else prefilling - (end - start)
         for token in range(start, end):
-            member = job.members + 3 * (place + token - start)
-            member[TOKEN], member[LENGTH], member[TABLE] = (
-                token,
-                length - (end - 1 - token) if job.causal else length,
-                row * job.table_width,
-            )
+            member, position = job.members + MEMBER_WORDS * (place + token - start), length - (end - token)
+            ahead = 0 if is_null(job.lookahead) else job.lookahead[token]
+            if ahead < 0:
+                return REFUSED
+            member[TOKEN], member[POSITION], member[TABLE] = token, position, row * job.table_width
+            member[LENGTH] = min(position + 1 + ahead, length) if job.causal else length
         if end - start == 1:
             _insert_sorted(job.block_table, job.members, decoding)
             decoding += 1
@@ -166,16 +172,16 @@ def plan(address: int, task: int, thread: int) -> int:
 
     bundles = first = 0
     while first < job.tokens:
-        leader = job.members + 3 * first
-        count, shared, first_read = 1, leader[LENGTH], _first_read(leader[LENGTH], job.window)
+        leader = job.members + MEMBER_WORDS * first
+        count, shared, first_read = 1, leader[LENGTH], _first_read(leader, job.window)
         while count < min(job.bundle_tokens, job.tokens - first):
-            follower = leader + 3 * count
+            follower = leader + MEMBER_WORDS * count
             common = shared
             if follower[TABLE] != leader[TABLE] or follower[LENGTH] < leader[LENGTH]:
                 common = min(shared, _common_blocks(job.block_table, leader, follower) * LANES)
             elif follower[LENGTH] > leader[LENGTH]:
                 common = shared // LANES * LANES
-            if follower[TABLE] != leader[TABLE] and _first_read(follower[LENGTH], job.window) != first_read:
+            if follower[TABLE] != leader[TABLE] and _first_read(follower, job.window) != first_read:
                 break  # One of the two would read entries before its window, which may name any block.
             if count * common <= (count - 1) * shared:  # Adding the follower would save no reads.
                 break
@@ -195,6 +201,20 @@ def _cap_and_mask(cells: Floats, rows: int, positions: int, softcap: float, mask
         if softcap:
             scores = tanh(scores / softcap) * softcap
         store(cells + at * rows, where(first_lanes(masked - at), -math.inf, scores))
+
+
+@inlined
+def _add_bias(cells: Floats, rows: int, positions: int, biases: Floats, first: int, last: int) -> None:
+    """Add `biases[first:]` to a chunk of one row's scores, with each index clamped to `0..last`."""
+    for at in range(0, positions, LANES):
+        scores, index = cells + at * rows, first + at
+        if 0 <= index <= last + 1 - LANES:
+            store(scores, load(scores) + load(biases + index))
+        elif index + LANES <= 1 or index >= last:
+            store(scores, load(scores) + biases[last if index >= last else 0])
+        else:
+            for lane in range(LANES):
+                scores[lane] = scores[lane] + biases[min(max(index + lane, 0), last)]
 
 
 @inlined
@@ -239,17 +259,17 @@ def _part(
     if part == 0:
         start = shared
         for member in range(count):
-            start = min(start, _first_read(members[3 * member + LENGTH], window))
+            start = min(start, _first_read(members + MEMBER_WORDS * member, window))
         return 0, count * group, start, shared
-    length = members[3 * (part - 1) + LENGTH]
-    return (part - 1) * group, part * group, max(shared, _first_read(length, window)), length
+    own = members + MEMBER_WORDS * (part - 1)
+    return (part - 1) * group, part * group, max(shared, _first_read(own, window)), own[LENGTH]
 
 
 @inlined
 def _query_head(job: AttentionJob, members: Int64s, kv_head: int, row: int) -> int:
     """The index of a bundle's row among all the batch's `[tokens, heads]`."""
     member, within = divmod(row, job.group)
-    token: int = members[3 * member + TOKEN]
+    token: int = members[MEMBER_WORDS * member + TOKEN]
     return (token * job.kv_heads + kv_head) * job.group + within
 
 
@@ -318,11 +338,12 @@ def _head_and_bundle(job: AttentionJob, task: int) -> tuple[int, Int64s]:
 def _look_ahead(job: AttentionJob, task: int, head_floats: int, offsets: Int64s) -> None:
     """Prefetch the next task's queries, and list its first blocks for the tiles to prefetch."""
     kv_head, bundle = _head_and_bundle(job, min(task + 1, job.bundles[0] * job.kv_heads - 1))
-    members, width = job.members + 3 * bundle[FIRST], job.group * job.head_size
+    members, width = job.members + MEMBER_WORDS * bundle[FIRST], job.group * job.head_size
     for member in range(bundle[COUNT]):
+        token = members[MEMBER_WORDS * member + TOKEN]
         for at in range(0, width, LANES):
-            prefetch(job.queries + ((members[3 * member + TOKEN] * job.kv_heads + kv_head) * width + at))
-    first, last = _first_read(members[LENGTH], job.window) // LANES, _blocks(members[LENGTH]) - 1
+            prefetch(job.queries + ((token * job.kv_heads + kv_head) * width + at))
+    first, last = _first_read(members, job.window) // LANES, _blocks(members[LENGTH]) - 1
     for ahead in range(BLOCKS_AHEAD):
         block = job.block_table[members[TABLE] + min(first + ahead, last)]
         offsets[ahead] = (block if job.latent else block * job.kv_heads + kv_head) * head_floats
@@ -332,7 +353,7 @@ def attend(address: int, task: int, thread: int) -> int:
     """Compute one bundle for one KV head."""
     job = read_job(address, AttentionJob)
     kv_head, bundle = _head_and_bundle(job, task)
-    members, count, shared = job.members + 3 * bundle[FIRST], bundle[COUNT], bundle[SHARED]
+    members, count, shared = job.members + MEMBER_WORDS * bundle[FIRST], bundle[COUNT], bundle[SHARED]
     rows, value_slices = count * job.group, _blocks(job.value_size)
     slices = _blocks(job.head_size) + _blocks(job.rotary_size)
     stride, first_value = rows * LANES, 0 if job.latent else slices * job.square
@@ -353,7 +374,7 @@ def attend(address: int, task: int, thread: int) -> int:
     offsets, listed = transposed_offsets + CHUNK_OFFSETS, 0
     for part in range(count + 1):
         _, _, start, end = _part(members, part, count, job.group, shared, job.window)
-        table = job.block_table + members[3 * max(part - 1, 0) + TABLE]
+        table = job.block_table + members[MEMBER_WORDS * max(part - 1, 0) + TABLE]
         for block in range(start // LANES, _blocks(end) if start < end else 0):
             offsets[listed] = (
                 table[block] if job.latent else table[block] * job.kv_heads + kv_head
@@ -387,10 +408,16 @@ def attend(address: int, task: int, thread: int) -> int:
             offsets = offsets + _blocks(positions)
             if job.window or job.softcap:
                 for row in range(top, bottom):
-                    masked = (
-                        members[3 * (row // job.group) + LENGTH] - job.window - chunk if job.window else 0
-                    )
+                    position = members[MEMBER_WORDS * (row // job.group) + POSITION]
+                    masked = position + 1 - job.window - chunk if job.window else 0
                     _cap_and_mask(scores + (chunk * rows + row * LANES), rows, positions, job.softcap, masked)
+            if not is_null(job.position_bias):
+                for row in range(top, bottom):
+                    member, within = divmod(row, job.group)
+                    biases = job.position_bias + (kv_head * job.group + within) * (2 * job.reach + 1)
+                    first = job.reach + chunk - members[MEMBER_WORDS * member + POSITION]
+                    cells = scores + (chunk * rows + row * LANES)
+                    _add_bias(cells, rows, positions, biases, first, 2 * job.reach)
             _raise_peaks(out, bottom - top, stride, positions, peaks + top * LANES)
     for row in range(rows):
         store(peaks + row * LANES, splat(lane_max(load(peaks + row * LANES))))

@@ -265,10 +265,13 @@ class CpuKernels(Kernels):
         softcap: float = 0.0,
         value_size: int = 0,
         sinks: Tensor | None = None,
+        position_bias: Tensor | None = None,
+        lookahead: Tensor | None = None,
     ) -> Tensor:
         if window < 0 or (window and not causal):
             raise ValueError(f"a window must be positive, and its attention causal, but it is {window}")
-        return self.attend(queries, None, layer_kv, batch, scale, window, causal, softcap, value_size, sinks)
+        options = window, causal, softcap, value_size, sinks, position_bias, lookahead
+        return self.attend(queries, None, layer_kv, batch, scale, *options)
 
     def attend(
         self,
@@ -282,6 +285,8 @@ class CpuKernels(Kernels):
         softcap: float = 0.0,
         value_size: int = 0,
         sinks: Tensor | None = None,
+        position_bias: Tensor | None = None,
+        lookahead: Tensor | None = None,
     ) -> Tensor:
         """`attention` or, with `rotary_queries`, `latent.attention`."""
         queries, (tokens, heads, head_size) = self.contiguous(queries), queries.shape
@@ -309,10 +314,12 @@ class CpuKernels(Kernels):
             2 * bundle_tokens * max_blocks + attention_tiles.BLOCKS_AHEAD + attention.CHUNK_OFFSETS, LANES
         )
         floats = chunk_floats + bundle_tokens * group * (query_and_sum + (2 + max_blocks) * LANES)
+        reach = 0 if position_bias is None else position_bias.shape[1] // 2
+        member_bytes = 8 * attention.MEMBER_WORDS * tokens
         out = self.launcher.empty(tokens, heads * value_size)
         with self.launcher.lock:
             floats_at = self.launcher.scratch(
-                self.threads * (4 * floats + 8 * offsets) + 8 * (6 * tokens + 1)
+                self.threads * (4 * floats + 8 * offsets) + member_bytes + 8 * (3 * tokens + 1)
             )
             offsets_at = floats_at + self.threads * 4 * floats
             members_at = offsets_at + self.threads * 8 * offsets
@@ -320,6 +327,9 @@ class CpuKernels(Kernels):
                 checked_address(queries, FLOAT32, tokens, group * kv_heads, head_size),
                 checked_address(rotary_queries, FLOAT32, tokens, heads, rotary_size),
                 checked_address(sinks, FLOAT32, heads),
+                checked_address(position_bias, FLOAT32, heads, 2 * reach + 1),
+                reach,
+                checked_address(lookahead, INT32, tokens),
                 checked_address(layer_kv, dtype, blocks, cached_heads, cached_size, LANES),
                 *(out.data_ptr(), scale, window, causal, softcap, tokens, kv_heads, group),
                 *(head_size, value_size, rotary_size, rotary_queries is not None, blocks),
@@ -329,7 +339,7 @@ class CpuKernels(Kernels):
                 sequences,
                 checked_address(batch.block_table, INT32, *table_shape),
                 *(table_shape[0], table_shape[1], max_blocks, bundle_tokens),
-                *(members_at, members_at + 8 * 3 * tokens, offsets_at, offsets, floats_at, floats),
+                *(members_at, members_at + member_bytes, offsets_at, offsets, floats_at, floats),
                 *(kv_layout.square_floats(dtype), transpose_keys, score_tiles, value_tiles),
                 *(chunk_floats, widen, widened.score_tiles, widened.value_tiles),
             )

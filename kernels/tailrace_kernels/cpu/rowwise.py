@@ -26,12 +26,14 @@ from tailrace_kernels.cpu.vectors import (
 )
 
 ROWS_PER_TASK = 4
-SILU, RELU2, SIGMOID, TANH = range(TANH_GELU + 1, TANH_GELU + 5)
+SILU, RELU2, SIGMOID, TANH, RELU, QUICK_GELU = range(TANH_GELU + 1, TANH_GELU + 7)
 ACTIVATIONS = {
     "identity": NO_GELU,
     "gelu": EXACT_GELU,
     "gelu_tanh": TANH_GELU,
+    "quick_gelu": QUICK_GELU,
     "silu": SILU,
+    "relu": RELU,
     "relu2": RELU2,
     "sigmoid": SIGMOID,
     "tanh": TANH,
@@ -175,6 +177,10 @@ def activate(x: Vector, kind: int) -> Vector:
         return where(x < 0.0, 0.0, x * x)
     if kind == SIGMOID:
         return sigmoid(x)
+    if kind == RELU:
+        return where(x < 0.0, 0.0, x)
+    if kind == QUICK_GELU:
+        return x * sigmoid(x * 1.702)
     return tanh(x) if kind == TANH else gelu(x, kind)
 
 

@@ -26,8 +26,8 @@ Quantization = Literal["int8", "w8a8", "int4"]
 Gelu = Literal["gelu", "gelu_tanh"]
 """The exact GELU, or its tanh approximation."""
 
-Activation = Literal[Gelu, "silu", "relu2", "sigmoid", "tanh", "identity"]
-"""`relu2` is the square of ReLU."""
+Activation = Literal[Gelu, "quick_gelu", "silu", "relu", "relu2", "sigmoid", "tanh", "identity"]
+"""`quick_gelu` is `x * sigmoid(1.702 * x)`, and `relu2` is the square of ReLU."""
 
 NO_TOKEN = -1
 """What `sample` gives for a row that has a NaN or no finite logit."""
@@ -301,6 +301,8 @@ class Kernels(Protocol):
         softcap: float = 0.0,
         value_size: int = 0,
         sinks: Tensor | None = None,
+        position_bias: Tensor | None = None,
+        lookahead: Tensor | None = None,
     ) -> Tensor:
         """Attention over blocks read in place, for the whole batch. `[tokens, heads * value_size]`.
 
@@ -311,7 +313,12 @@ class Kernels(Protocol):
         any length from 1.
         A `softcap` turns each score into `softcap * tanh(score / softcap)`. `sinks`, float32 `[heads]`,
         are one more score in each softmax, which has no value. The batch's `positions` and `slots` are not
-        read.
+        read: a sequence's queries have the last positions of its context.
+        `position_bias` is float32 `[heads, 2 * reach + 1]`. A score, once scaled and capped, gains column
+        `reach + distance`, where the distance is the key's position minus the query's, clamped to the reach.
+        `lookahead`, int32 `[tokens]`, lets each token of causal attention also see that many positions after
+        its own, as far as its context goes. A window still ends at the token's own position, and so limits
+        only the earlier keys. Give zeros in the steps that need none, so that one build serves all steps.
         """
 
     def replayable(self, stack: LayerStack) -> LayerStack:

@@ -16,6 +16,8 @@ def paged_attention(
     causal: bool = True,
     softcap: float = 0.0,
     sinks: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    lookahead: Tensor | None = None,
 ) -> Tensor:
     """`keys` and `values` are `[blocks, block_size, kv_heads, size]`."""
     (tokens, heads, _), (_, block_size, kv_heads, value_size) = queries.shape, values.shape
@@ -32,10 +34,14 @@ def paged_attention(
         scores = torch.einsum("qhgd,khd->hgqk", grouped, own_keys) * scale
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
+        query_positions = torch.arange(length - (end - start), length, device=queries.device)
+        distance = torch.arange(length, device=queries.device) - query_positions[:, None]
+        if position_bias is not None:
+            reach = position_bias.shape[1] // 2
+            scores += position_bias[:, reach + distance.clamp(-reach, reach)].view_as(scores)
         if causal:
-            positions = torch.arange(length, device=queries.device)
-            distance = positions[length - (end - start) :, None] - positions
-            scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
+            ahead = 0 if lookahead is None else lookahead[start:end, None]
+            scores.masked_fill_((distance > ahead) | (distance <= -(window or length)), -torch.inf)
         if sinks is not None:
             scores = torch.cat(
                 [scores, sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, end - start, 1)], dim=-1

@@ -31,7 +31,9 @@ from tailrace_kernels.staging import upload
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "silu": functional.silu,
+    "relu": torch.relu,
     "relu2": lambda x: x.relu().square(),
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
@@ -179,9 +181,13 @@ class ReferenceKernels(Kernels):
         softcap: float = 0.0,
         value_size: int = 0,
         sinks: Tensor | None = None,
+        position_bias: Tensor | None = None,
+        lookahead: Tensor | None = None,
     ) -> Tensor:
         keys, values = layer_kv.tensor_split([queries.shape[2]], dim=-1)
-        return paged_attention(queries, keys, values, batch, scale, window, causal, softcap, sinks)
+        return paged_attention(
+            queries, keys, values, batch, scale, window, causal, softcap, sinks, position_bias, lookahead
+        )
 
     def process_logits(self, logits: Tensor, options: LogitOptions) -> None:
         sampling.process_logits(logits, options)

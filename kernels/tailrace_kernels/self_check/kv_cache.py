@@ -16,6 +16,7 @@ LONG_CONTEXT = 2500
 _LONGEST_WINDOW = 4096  # A context is made to pass any window up to this one.
 _CHUNK = 70  # This is more than a tile of queries.
 _SHORT_CONTEXT = 37
+_IMAGE_TOKENS = 50  # With a lookahead, the tokens of each run of this many see each other.
 _FP8_STEP = 0.125  # Two nearly equal values may round to neighbouring FP8 values.
 
 
@@ -117,10 +118,13 @@ class Attention:
     causal: bool = True
     softcap: float = 0.0
     sinks: bool = False
+    biases: int = 0  # the columns of the position bias
+    lookahead: bool = False
 
     def __str__(self) -> str:
         extras = [f"window {self.window}"] * bool(self.window) + ["not causal"] * (not self.causal)
         extras += [f"soft cap {self.softcap}"] * bool(self.softcap) + ["sinks"] * self.sinks
+        extras += ["position bias"] * bool(self.biases) + ["lookahead"] * self.lookahead
         return f"attention ({', '.join([f'{self.heads} heads', str(self.cache), *extras])})"
 
     def run(self, harness: Harness) -> None:
@@ -132,6 +136,8 @@ class Attention:
         # Scores spread enough for a wrong scale or cap to show, but not so much that a few keys decide.
         spread = min(max(1.0, self.softcap / 12), 4.0) / (self.scale * size**0.5)
         queries = harness.normal(len(lengths), _CHUNK, self.heads, size, spread=spread)
+
+        bias = harness.normal(self.heads, self.biases)
 
         ours, theirs = (_Sequences(lengths, each.block_size) for each in (harness.kernels, harness.reference))
         kv = cache.allocate(harness.kernels, ours.blocks)
@@ -149,14 +155,16 @@ class Attention:
         for step, counts in steps.items():
             given = torch.cat([queries[row, -count:] for row, count in counts.items()])
             batch = harness.on_device(ours.batch(counts))
-            found = self._attend(harness.kernels, harness.activations(given), kv, batch)
-            expected = self._attend(harness.reference, given, plain_kv, theirs.batch(counts))
+            found = self._attend(harness.kernels, harness.activations(given), kv, batch, bias)
+            expected = self._attend(harness.reference, given, plain_kv, theirs.batch(counts), bias)
             harness.expect_close(f"the result of {step}", found, expected)
             for row, results in zip(counts, torch.split(found, list(counts.values())), strict=True):
                 earlier_step, earlier = last_tokens.setdefault(row, (step, results[-1]))
                 harness.expect_invariant(f"in {earlier_step} and in {step}", earlier, results[-1])
 
-    def _attend(self, kernels: Kernels, queries: Tensor, kv: Tensor, batch: RaggedBatch) -> Tensor:
+    def _attend(
+        self, kernels: Kernels, queries: Tensor, kv: Tensor, batch: RaggedBatch, bias: Tensor
+    ) -> Tensor:
         if isinstance(self.cache, LatentCache):
             size = self.cache.head_size
             return kernels.latent.attention(queries[..., :size], queries[..., size:], kv, batch, self.scale)
@@ -172,6 +180,8 @@ class Attention:
             softcap=self.softcap,
             value_size=self.cache.value_size,
             sinks=sinks,
+            position_bias=bias.to(kernels.device) if self.biases else None,
+            lookahead=-batch.positions % _IMAGE_TOKENS if self.lookahead else None,
         )
 
 

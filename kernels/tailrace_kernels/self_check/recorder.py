@@ -108,9 +108,9 @@ class Recorder(ExitStack):
                 return Store(self._cache(call, result), result.shape[1])
             case "attention":
                 cache, heads = self._cache(call, call.queries), call.queries.shape[1]
-                return Attention(
-                    cache, heads, call.scale, call.window, call.causal, call.softcap, call.sinks is not None
-                )
+                biases = 0 if call.position_bias is None else call.position_bias.shape[1]
+                extras = call.softcap, call.sinks is not None, biases, call.lookahead is not None
+                return Attention(cache, heads, call.scale, call.window, call.causal, *extras)
         return None
 
     def _cache(self, call: SimpleNamespace, queries: Tensor) -> Cache:

@@ -47,8 +47,12 @@ def activation(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         x = 0.5 * x * (1.0 + tl.erf(0.7071067811865476 * x))
     elif KIND == "gelu_tanh":
         x = 0.5 * x * (1.0 + tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))
+    elif KIND == "quick_gelu":
+        x = x * sigmoid(1.702 * x)
     elif KIND == "silu":
         x = x * sigmoid(x)
+    elif KIND == "relu":
+        x = tl.where(x < 0, 0.0, x)
     elif KIND == "relu2":
         x = tl.where(x < 0, 0.0, x * x)
     elif KIND == "sigmoid":

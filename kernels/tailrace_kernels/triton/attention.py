@@ -102,6 +102,8 @@ def paged_attention(
     softcap: float,
     gpu: Gpu,
     sinks: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    lookahead: Tensor | None = None,
     rotary_queries: Tensor | None = None,
 ) -> Tensor:
     """With `rotary_queries` the cache is a latent one, which `attention_kernels` describes."""
@@ -152,6 +154,8 @@ def paged_attention(
         dense(queries),
         None if rotary_queries is None else dense(rotary_queries),
         sinks,
+        None if position_bias is None else position_bias.contiguous(),
+        lookahead.contiguous() if causal and lookahead is not None else None,
         cache,
         output,
         partial_values,
@@ -172,6 +176,7 @@ def paged_attention(
         BLOCK_SIZE=BLOCK_SIZE,
         CAUSAL=causal,
         LOG2_CAP=softcap * math.log2(math.e) or None,
+        REACH=None if position_bias is None else position_bias.shape[1] // 2,
         KEY_TILE=tiles.keys,
         SUM_BY_PRODUCT=tiles.sum_by_product,
         **planned,

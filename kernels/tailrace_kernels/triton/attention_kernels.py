@@ -51,12 +51,22 @@ Annotations quote this name, because Triton refuses a function that refers to an
 @triton.jit(
     # These arguments change from step to step, which must not cause a new compilation.
     do_not_specialize=["table_stride", "sequences"],
-    do_not_specialize_on_alignment=["query_starts", "context_lengths", "table_rows", "block_table", "sinks"],
+    do_not_specialize_on_alignment=[
+        "query_starts",
+        "context_lengths",
+        "table_rows",
+        "block_table",
+        "sinks",
+        "position_bias",
+        "lookahead",
+    ],
 )
 def attention_kernel(
     queries: tl.tensor,  # [tokens, heads, HEAD_SIZE]
     rotary_queries: tl.tensor | None,  # [tokens, heads, VALUE_SIZE], for a latent cache
     sinks: tl.tensor | None,
+    position_bias: tl.tensor | None,  # float32 [heads, 2 * REACH + 1]
+    lookahead: tl.tensor | None,
     layer_kv: tl.tensor,  # [blocks, ...], laid out as `BlockShape` says
     output: tl.tensor,  # [tokens, heads, OUT_SIZE]
     partial_values: tl.tensor,  # float32 [slots, heads, OUT_SIZE]; a token's splits are neighbours
@@ -80,6 +90,7 @@ def attention_kernel(
     WINDOW: tl.constexpr,
     CAUSAL: tl.constexpr,
     LOG2_CAP: tl.constexpr,
+    REACH: tl.constexpr,
     ROW_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
     SUM_BY_PRODUCT: tl.constexpr,
@@ -128,6 +139,10 @@ def attention_kernel(
         )
         key_start = first_key(cached_length + first_row // GROUP_SIZE, WINDOW)
         key_end = last_position + 1 if CAUSAL else context_length
+        if lookahead is not None:
+            ahead = tl.load(lookahead + query_start + tokens, mask=tokens < query_length, other=0)
+            last_keys = tl.minimum(cached_length + tokens + ahead, context_length - 1)
+            key_end = tl.max(last_keys) + 1
         split = split_of(key_start, SPLIT_KEYS, SPLIT_GROWTH)
         if parts > 1:
             split = split_of(first_key(cached_length, WINDOW), SPLIT_KEYS, SPLIT_GROWTH) + part
@@ -166,12 +181,22 @@ def attention_kernel(
             scores *= log2_scale
             if LOG2_CAP is not None:
                 scores = LOG2_CAP * tanh(scores / LOG2_CAP)
+            if position_bias is not None:
+                distances = steps[None, :] + (start - cached_length - tokens)
+                in_table = heads * (2 * REACH + 1) + REACH + tl.minimum(tl.maximum(distances, -REACH), REACH)
+                scores = tl.fma(tl.load(position_bias + in_table), _LOG2_E, scores)
             masked, on_edge = scores, start + KEY_TILE > key_end - SKEW
+            if lookahead is not None:
+                on_edge = start + KEY_TILE > last_position + 1 - SKEW
             if WINDOW is not None:
                 on_edge |= start < key_start + SKEW
             if on_edge:
                 last_step = (cached_length + tokens if CAUSAL else key_end - 1) - start
-                if WINDOW is None:
+                if lookahead is not None:
+                    visible = steps[None, :] <= last_keys - start
+                    if WINDOW is not None:
+                        visible &= steps[None, :] > last_step - WINDOW
+                elif WINDOW is None:
                     visible = steps[None, :] <= last_step
                 else:  # A later key is at a negative distance, which is huge without its sign.
                     visible = (last_step - steps[None, :]).to(tl.uint32) < WINDOW

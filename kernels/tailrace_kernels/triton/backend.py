@@ -200,10 +200,23 @@ class TritonKernels(Kernels):
         softcap: float = 0.0,
         value_size: int = 0,
         sinks: Tensor | None = None,
+        position_bias: Tensor | None = None,
+        lookahead: Tensor | None = None,
     ) -> Tensor:
         shape = BlockShape.of(layer_kv, queries.shape[2], value_size)
         return attention.paged_attention(
-            queries, layer_kv, shape, batch, scale, window, causal, softcap, self.gpu, sinks
+            queries,
+            layer_kv,
+            shape,
+            batch,
+            scale,
+            window,
+            causal,
+            softcap,
+            self.gpu,
+            sinks,
+            position_bias,
+            lookahead,
         )
 
     def process_logits(self, logits: Tensor, options: LogitOptions) -> None:

@@ -1,6 +1,7 @@
 """Bundles, which read a shared prefix once, and the float16 KV cache."""
 
 import ctypes
+import dataclasses
 
 import pytest
 import torch
@@ -41,6 +42,31 @@ def test_a_shared_prefix_is_read_once_for_its_sequences_in_any_order(full, monke
     for sequence, row in enumerate(batch.rows):
         batch.block_table[row, :16] = batch.block_table[batch.rows[sequence % prefixes], :16].clone()
     assert positions_read(full, queries, layer_kv, batch, monkeypatch) == prefixes * 256 + sum(own)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_sequences_that_share_a_prefix_keep_their_own_position_bias_and_bits(full, causal):
+    case = AttentionCase([(63 + 5 * own, 1) for own in range(1, 9)], heads=4, kv_heads=2)
+    queries, layer_kv, batch = case.prepare(full)
+    batch.block_table[batch.rows, :4] = batch.block_table[batch.rows[0], :4].clone()
+    options = {"causal": causal, "position_bias": torch.linspace(-3, 3, 4 * 41).sin().view(4, 41)}
+    together = full.attention(queries, layer_kv, batch, case.scale, **options)
+    for index in range(len(queries)):
+        own = slice(index, index + 1)
+        alone = dataclasses.replace(
+            batch,
+            query_starts=batch.query_starts[:2],
+            context_lengths=batch.context_lengths[own],
+            rows=batch.rows[own],
+        )
+        assert torch.equal(
+            full.attention(queries[own], layer_kv, alone, case.scale, **options), together[own]
+        )
+
+
+def test_a_negative_lookahead_is_refused(full):
+    with pytest.raises(IndexError):
+        AttentionCase([(0, 2)]).attend(full, lookahead=torch.tensor([0, -9], dtype=torch.int32))
 
 
 def attend_unrotated(kernels, case, **options):

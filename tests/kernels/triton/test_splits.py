@@ -152,7 +152,7 @@ def test_the_host_and_the_device_agree_on_every_split_up_to_thirty_million_keys(
 
 def plan_for_an_8b_model(monkeypatch, lengths, window=0):
     """Plans a captured step of `(new, context)` lengths. Returns attention's grid and its scratch bytes."""
-    launches = Launches(monkeypatch, "attention_kernel", 5, run=False)
+    launches = Launches(monkeypatch, "attention_kernel", 7, run=False)
     Launches(monkeypatch, "merge_splits_kernel", 1, run=False)
     new, contexts = torch.tensor(lengths, dtype=torch.int32, device=DEVICE).T
     starts = torch.nn.functional.pad(new.cumsum(0), (1, 0)).int()
