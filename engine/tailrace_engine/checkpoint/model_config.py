@@ -11,6 +11,11 @@ from tailrace_engine.checkpoint.files import read_json
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Settings = dict[str, Any]
 
+_CLASSIFIER_TENSORS = {
+    "ForSequenceClassification": {"score.weight"},
+    "ForTokenClassification": {"score.weight", "score.bias", "classifier.weight", "classifier.bias"},
+}
+
 
 def read_settings(folder: Path) -> Settings:
     if settings := read_json(folder / "config.json", dict):
@@ -23,15 +28,21 @@ def read_head(settings: Settings) -> Literal["language", "classifier"] | None:
     match settings.get("architectures") or ["ForCausalLM"]:
         case [str(name), *_] if name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
             return "language"
-        case [str(name), *_] if name.endswith("ForSequenceClassification"):
+        case [str(name), *_] if name.endswith(tuple(_CLASSIFIER_TENSORS)):
             return "classifier"
         case [str(name), *_] if name.endswith("Model"):
             return None
         case other:
             raise TailraceError(
                 f"architectures in config.json is {other!r}, and only a language model, a base model or "
-                "a sequence classifier is supported"
+                "a sequence or token classifier is supported"
             )
+
+
+def classifier_tensors(settings: Settings) -> set[str]:
+    """The names that a decoder's classifier may have. The pooler reads them, not the model."""
+    name = str((settings.get("architectures") or [""])[0])
+    return next((names for ending, names in _CLASSIFIER_TENSORS.items() if name.endswith(ending)), set())
 
 
 def runs_own_code(settings: Settings, trusted: bool) -> bool:

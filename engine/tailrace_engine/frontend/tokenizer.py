@@ -26,6 +26,11 @@ class Tokenizer:
             self.pretrained: Any = AutoTokenizer.from_pretrained(
                 checkpoint.folder, trust_remote_code=checkpoint.trusted
             )
+            if not hasattr(self.pretrained, "backend_tokenizer"):
+                raise ValueError(
+                    f"{type(self.pretrained).__name__} is not built on the tokenizers library, and so gives "
+                    "no character offsets: save the model with a fast tokenizer"
+                )
             self._backend = self.pretrained.backend_tokenizer
         except Exception as error:  # The type that transformers raises depends on which file is bad.
             reason = " ".join(str(error).split())[:200]

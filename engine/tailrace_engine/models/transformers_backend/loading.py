@@ -16,7 +16,7 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 
 from tailrace.wire.errors import TailraceError
-from tailrace_engine.checkpoint.model_config import Settings, read_head, read_settings
+from tailrace_engine.checkpoint.model_config import Settings, classifier_tensors, read_head, read_settings
 from tailrace_engine.checkpoint.weight_files import WeightFiles
 from tailrace_engine.layers.rotary import refuse_long_rope
 from tailrace_engine.models.transformers_backend.eager_check import check_against_eager
@@ -87,7 +87,8 @@ def _load(folder: Path, config: Any, generates: bool, kernels: Kernels, trust_re
     files = WeightFiles(folder)
     stored = files.take_all()
     if not generates:
-        stored.pop("score.weight", None)  # The pooler reads it.
+        for name in "score.weight", *classifier_tensors(read_settings(folder)):  # The pooler reads them.
+            stored.pop(name, None)
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     with packing(kernels, getattr(config.get_text_config(), "vocab_size", 0)):
         model, report = type(outline).from_pretrained(

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from cyclopts import Parameter
 
-from tailrace.api.endpoints import CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH
+from tailrace.api.endpoints import CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH, POOLING_PATH
 from tailrace.wire.errors import RequestError, TailraceError, check_option
 from tailrace.wire.token_scores import Aggregation
 
@@ -121,7 +121,7 @@ def prompt_row(
         return Row(line, custom_id, EMBEDDINGS_PATH, {"input": prompt})
     if options.entities:
         body = {"task": "token_classify", "aggregation_strategy": options.aggregation_strategy}
-        return Row(line, custom_id, "/v1/pooling", body | {"input": prompt})
+        return Row(line, custom_id, POOLING_PATH, body | {"input": prompt})
     if options.raw and system:
         problem = "a system message needs the chat template; leave out --raw"
         return Row(line, custom_id, error=invalid(problem))
