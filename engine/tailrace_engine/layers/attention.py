@@ -49,7 +49,7 @@ class Attention:
         else:
             queries = kernels.rotate_and_store(
                 qkv,
-                self._rotary.cos_sin,
+                self._rotary.cos_sin if context.cos_sin is None else context.cos_sin,
                 batch.positions,
                 cache,
                 batch.slots,
