@@ -111,9 +111,13 @@ class EngineConfig:
     max_grammar_bytes: int = 256 * 1024
     """Limit on a JSON Schema, regex, choice list or grammar."""
     max_images: int = 16
-    """Limit on the images in a request's messages."""
+    """Limit on the images and videos in a request's messages."""
     max_image_pixels: int = 64 * 2**20
     """Limit on an image's width times its height, which is checked before it is decoded."""
+    max_image_tokens: int = 1280
+    """A Qwen model scales an image or a video's frame down to at most so many tokens."""
+    max_video_frames: int = 768
+    """Limit on the frames of all the videos in a request's messages."""
     image_cache_bytes: int = 128 * 2**20
     """Device memory for the vision encoder's output, so that a repeated image is not encoded again."""
     max_result_bytes: int = 64 * 2**20

@@ -135,10 +135,14 @@ class Placeholder(msgspec.Struct, frozen=True):
 
     start: int
     length: int
-    digest: bytes  # of all that decides those embeddings
+    digest: bytes  # of all that decides those embeddings and their positions
     content: Any
     kind: str = "embeddings"  # names the runner extension that turns `content` into embeddings
     encoder_tokens: int = 0  # what doing so takes from a step's encoder budget
+    bidirectional: bool = False  # Its tokens attend to each other, and so must be computed in one step.
+    # The rest is for M-RoPE. A video has a placeholder for each group of frames that the tower reads as one.
+    grid: tuple[int, int] = (0, 0)  # the rows and columns of its tokens
+    frame_time: int | None = None  # If set, it shares the origin of the one before, and is so far past it.
 
 
 class EncoderInput(msgspec.Struct, frozen=True):

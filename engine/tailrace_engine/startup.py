@@ -1,7 +1,7 @@
 """Builds the engine's frontend and core from the options, with the optional features that they ask for."""
 
 from tailrace_engine.checkpoint.files import Checkpoint
-from tailrace_engine.checkpoint.vision_config import read_image_settings
+from tailrace_engine.checkpoint.vision.families import read_vision_settings
 from tailrace_engine.config import EngineConfig
 from tailrace_engine.core.engine_core import EngineCore
 from tailrace_engine.frontend.input_processor import Frontend, GenerationProcessor, PromptProcessor
@@ -15,7 +15,6 @@ from tailrace_engine.speculation.speculator import Speculator
 from tailrace_engine.step_plan import Runner
 
 _NO_SPEECH = dict.fromkeys(("audio", "transcription"), "this model does not transcribe speech")
-_NO_IMAGES = dict.fromkeys(("mm_inputs", "mm_processor_kwargs"), "this model reads no images")
 
 
 def start_frontend(checkpoint: Checkpoint, config: EngineConfig) -> Frontend:
@@ -25,8 +24,10 @@ def start_frontend(checkpoint: Checkpoint, config: EngineConfig) -> Frontend:
         from tailrace_engine.multimodal.speech.input_processor import SpeechProcessor
 
         return Frontend(PromptProcessor(tokenizer), SpeechProcessor(checkpoint, config, tokenizer))
-    prompts, unserved = PromptProcessor(tokenizer), _NO_IMAGES | _NO_SPEECH
-    if vision := read_image_settings(checkpoint):
+    if isinstance(vision := read_vision_settings(checkpoint), str):
+        prompts = PromptProcessor(tokenizer)
+        unserved = dict.fromkeys(("mm_inputs", "mm_processor_kwargs"), vision) | _NO_SPEECH
+    else:
         from tailrace_engine.multimodal.images.prompt_processor import ImagePromptProcessor
 
         prompts, unserved = ImagePromptProcessor(checkpoint, vision, config, tokenizer), _NO_SPEECH

@@ -11,11 +11,11 @@ from tailrace_engine.layers.loader import LinearShape
 
 
 class VisionEncoder(Protocol):
-    def encode(self, tile: Tensor) -> Tensor:
-        """One tile of an image, to the embeddings `[tokens, hidden]` of its placeholder."""
+    def encode(self, content: Tensor, grid: tuple[int, int]) -> Tensor:
+        """A placeholder's content and grid, to a row of embeddings for each of its tokens."""
 
-    def profile_run(self) -> None:
-        """Encode a blank tile, which takes as much memory as any."""
+    def profile_run(self, max_tokens: int) -> None:
+        """Encode a blank image that takes as much memory as any. A tower of tiles ignores `max_tokens`."""
 
 
 class AudioEncoder(Protocol):

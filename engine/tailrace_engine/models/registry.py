@@ -4,14 +4,15 @@ import pkgutil
 from pathlib import Path
 
 from tailrace.wire.errors import TailraceError
-from tailrace_engine.checkpoint.files import SPEECH_MODEL_TYPE
+from tailrace_engine.checkpoint.files import SPEECH_MODEL_TYPE, Checkpoint
 from tailrace_engine.checkpoint.model_config import read_head, read_settings, runs_own_code
+from tailrace_engine.checkpoint.vision.families import FAMILIES, read_vision_settings
+from tailrace_engine.checkpoint.vision.settings import VisionSettings
 from tailrace_engine.checkpoint.weight_files import WeightFiles
 from tailrace_engine.layers.loader import Loader, return_freed_memory
-from tailrace_engine.models import smolvlm
 from tailrace_engine.models.decoder import Decoder
 from tailrace_engine.models.decoder_config import DecoderConfig
-from tailrace_engine.models.model import Model
+from tailrace_engine.models.model import Model, VisionEncoder
 from tailrace_engine.models.whisper import load_whisper
 from tailrace_kernels.interface import Kernels
 
@@ -70,11 +71,11 @@ def read_decoder_config(folder: Path, trust_remote_code: bool = False) -> Decode
     settings = read_settings(folder)
     if runs_own_code(settings, trust_remote_code):
         return None
-    if images := smolvlm.read_images(folder):
-        settings = smolvlm.text_settings(images, settings)
+    if vision := _read_vision(folder):
+        settings = vision.text_settings(settings)
     if (model_type := str(settings.get("model_type"))) in DECODERS:
         return decoder_class(model_type).config_class.read(settings)
-    if images:
+    if vision:
         raise TailraceError(
             f"cannot serve the model that config.json describes: its text model_type is "
             f"{settings['model_type']!r}, and only {' or '.join(map(repr, DECODERS))} is supported"
@@ -84,17 +85,31 @@ def read_decoder_config(folder: Path, trust_remote_code: bool = False) -> Decode
 
 def load_decoder(folder: Path, loader: Loader, config: DecoderConfig, max_positions: int | None) -> Decoder:
     """Load the loader's shard of a decoder. The first rank also loads any vision encoder, whole."""
-    files, shard, images = loader.files, loader.shard, smolvlm.read_images(folder)
-    head = "language" if images else read_head(read_settings(folder))
-    body = loader.at(smolvlm.TEXT_MODEL) if images else loader
+    files, shard, vision, tower = loader.files, loader.shard, _read_vision(folder), None
+    head = "language" if vision else read_head(read_settings(folder))
+    if (
+        vision and shard.stage == shard.tp_rank == 0
+    ):  # A decoder skips these tensors, so it goes second.
+        tower = _load_tower(Loader(files, loader.kernels), vision, config.hidden_size)
+    body = loader.at(vision.text_module) if vision and vision.text_module else loader
     model = decoder_class(config.model_type)(body, config, max_positions, generates=head == "language")
-    if images and shard.stage == shard.tp_rank == 0:
-        model.vision_encoder = smolvlm.SiglipEncoder(
-            Loader(files, loader.kernels), images, config.hidden_size
-        )
+    model.vision_encoder = tower
     if head == "classifier":
         files.unread.discard("score.weight")  # The pooler reads it.
     if shard.tp_rank == 0:  # The first stage answers for every tensor that is in no stage's layers.
         files.refuse_unused(tuple(model.layer_prefixes) if shard.stage else ("",))
     return_freed_memory()
     return model
+
+
+def _read_vision(folder: Path) -> VisionSettings | None:
+    vision = read_vision_settings(Checkpoint(folder.name, "", str(folder)))
+    return None if isinstance(vision, str) else vision
+
+
+def _load_tower(loader: Loader, vision: VisionSettings, width: int) -> VisionEncoder:
+    tower_class = pkgutil.resolve_name(f"{__package__}.{FAMILIES[vision.model_type].tower}")
+    tower: VisionEncoder = tower_class(loader, vision, width)
+    loader.finish()
+    loader.files.refuse_unused(vision.tower_prefixes)
+    return tower

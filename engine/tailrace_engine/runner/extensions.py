@@ -38,7 +38,7 @@ def extensions_for(model: Model, kernels: Kernels, info: CoreInfo, config: Engin
     if model.takes_embeddings:
         extensions.append(given_embeddings(kernels))
     if model.vision_encoder:
-        cache = EncoderCache(model.vision_encoder.encode, kernels.device, config.image_cache_bytes)
+        cache = EncoderCache(model.vision_encoder, kernels.device, config.image_cache_bytes)
         extensions.append(Placeholders("image", cache.embeddings))
     if model.audio_encoder:
         extensions.append(EncoderInputs(model.audio_encoder.encode, info, kernels.device))
@@ -52,10 +52,10 @@ def lora_variants(extensions: Sequence[Extension]) -> list[Lora | None]:
     return [None, *(each.lora for each in extensions if isinstance(each, LoraBatch))]
 
 
-def profile_rows(model: Model, plain: NewRow) -> list[NewRow]:
+def profile_rows(model: Model, plain: NewRow, config: EngineConfig) -> list[NewRow]:
     """Versions of a row that take each extension to its peak memory. The vision encoder is run at once."""
     if model.vision_encoder:
-        model.vision_encoder.profile_run()
+        model.vision_encoder.profile_run(config.max_image_tokens)
     usual = copy(plain)
     if model.audio_encoder:
         usual.encoder_input = EncoderInput(b"", np.zeros(1, np.float32))  # Sound is padded to a whole window.

@@ -85,6 +85,6 @@ def _run_trial_step(model: Model | Bert, kernels: Kernels) -> None:
     if model.generates:
         model.logits(hidden)
     if model.vision_encoder:
-        model.vision_encoder.profile_run()
+        model.vision_encoder.profile_run(max_tokens=4)
     if audio := model.audio_encoder:  # Nothing reads what it stores, so one slot takes it all.
         audio.encode(torch.zeros(1, device=kernels.device), caches[-1], first.repeat(audio.positions))

@@ -51,7 +51,7 @@ def run_extreme_steps(
 
     extensions = extensions_for(model, kernels, info, config)
     runner = ModelRunner(model, kernels, _scratch(info, costliest), graphs=graphs, extensions=extensions)
-    for variant in profile_rows(model, NewRow(0, [], {}, 0, params)):
+    for variant in profile_rows(model, NewRow(0, [], {}, 0, params), config):
         costliest.new_rows[0].encoder_input = variant.encoder_input
         for plan in costliest, _prefill(info, 1, 2, params), _prefill(info, 1, 1, params):
             for new in plan.new_rows:

@@ -93,7 +93,7 @@ def test_prompt_chunks_and_adapters_are_replayed_by_token_count(parts, monkeypat
     monkeypatch.setattr(model, "forward", note)
     params, blocks = SamplingParams(max_tokens=1, logprobs=1), [[1, 2, 3, 4], [5], [6]]
     attachments, results = (
-        extensions.profile_rows(model, NewRow(0, [], {}, 0, params))[adapter].attachments,
+        extensions.profile_rows(model, NewRow(0, [], {}, 0, params), EngineConfig())[adapter].attachments,
         [],
     )
     plan = StepPlan(

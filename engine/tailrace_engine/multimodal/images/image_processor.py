@@ -7,7 +7,7 @@ import numpy as np
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from tailrace.safe_text import excerpt
-from tailrace_engine.checkpoint.vision_config import ImageSettings
+from tailrace_engine.checkpoint.vision.smolvlm import SmolVLMSettings
 from tailrace_engine.frontend.errors import invalid, too_large
 from tailrace_engine.multimodal.images.image_input import ImageInput
 
@@ -49,8 +49,8 @@ def read_processor_options(given: dict[str, Any] | None) -> dict[str, Any]:
 
 
 class ImageProcessor:
-    def __init__(self, settings: ImageSettings) -> None:
-        self._processor: Any = Idefics3ImageProcessorPil.from_dict(settings.processor)
+    def __init__(self, settings: SmolVLMSettings) -> None:
+        self._processor: Any = Idefics3ImageProcessorPil.from_dict(settings.image_processor)
 
     def num_tiles(self, image: ImageInput, options: dict[str, Any]) -> int:
         """How many tiles `split` will give, from the image's size alone."""

@@ -10,7 +10,7 @@ import numpy as np
 from tailrace.wire.errors import TailraceError
 from tailrace.wire.messages import Request
 from tailrace_engine.checkpoint.files import Checkpoint
-from tailrace_engine.checkpoint.vision_config import ImageSettings
+from tailrace_engine.checkpoint.vision.smolvlm import SmolVLMSettings
 from tailrace_engine.config import EngineConfig
 from tailrace_engine.frontend.chat.template import ChatPrompt
 from tailrace_engine.frontend.errors import invalid, too_large, unsupported
@@ -32,7 +32,7 @@ class _Part(NamedTuple):
 
 class ImagePromptProcessor(PromptProcessor):
     def __init__(
-        self, checkpoint: Checkpoint, settings: ImageSettings, config: EngineConfig, tokenizer: Tokenizer
+        self, checkpoint: Checkpoint, settings: SmolVLMSettings, config: EngineConfig, tokenizer: Tokenizer
     ) -> None:
         super().__init__(tokenizer)
         self._settings, self._config = settings, config

@@ -11,7 +11,7 @@ ONE_TILE = {"mm_processor_kwargs": {"do_image_splitting": False}}
 def encoded(monkeypatch):
     """The tiles that the vision encoder has run on, in any core that the test makes."""
     tiles, encode = [], SiglipEncoder.encode
-    monkeypatch.setattr(SiglipEncoder, "encode", lambda self, tile: tiles.append(tile) or encode(self, tile))
+    monkeypatch.setattr(SiglipEncoder, "encode", lambda *args: tiles.append(args[1]) or encode(*args))
     return tiles
 
 
