@@ -68,6 +68,11 @@ class Shard(NamedTuple):
         """Whether it has so many runs that reading the whole tensor is quicker."""
         return len(self.kept) > _FEW_RUNS
 
+    @property
+    def transposed(self) -> "Shard":
+        """The same part of a matrix, in its transpose."""
+        return Shard(1 - self.dimension, self.kept)
+
     def indices(self) -> Tensor:
         return torch.from_numpy(np.concatenate([np.arange(run.start, run.stop) for run in self.kept]))
 

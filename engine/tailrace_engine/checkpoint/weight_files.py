@@ -1,6 +1,7 @@
 """A checkpoint's tensors by name, each checked against what its config.json implies."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -88,12 +89,20 @@ class WeightFiles:
         self._check_shape(name, scheme.shape(weight), shape)
         return _read_quantized(weight, scheme, shard)
 
-    def take_stack(self, name: str, count: int, rows: int, columns: int) -> Callable[[int, Shard], Matrix]:
-        """Take `count` stacked matrices, and return a function that reads a shard of one of them."""
+    def take_stack(
+        self, name: str, count: int, rows: int, columns: int, transposed: bool = False
+    ) -> Callable[[int, Shard], Matrix]:
+        """Take `count` stacked matrices, and return a function that reads a shard of one of them.
+
+        If `transposed`, each matrix and any scales of it are stored with their two dimensions swapped.
+        """
         if not self._is_quantized(name):
-            stack = self._find(name, (count, rows, columns), None)
+            stack = self._find(name, (count, columns, rows) if transposed else (count, rows, columns), None)
+            if transposed:
+                return lambda number, shard: self._reader.read(stack.at(number).sharded(shard.transposed)).T
             return lambda number, shard: self._reader.read(stack.at(number).sharded(shard))
         weight, scheme = self._claim_quantized(name)
+        weight = replace(weight, transposed=transposed)
         self._check_shape(
             name, (*weight.codes.shape[:1], *scheme.shape(weight.at(0))), (count, rows, columns)
         )
@@ -123,6 +132,9 @@ class WeightFiles:
         # Weights go first, and take their scales with them.
         names = sorted(self.unread, key=lambda name: (not name.endswith(".weight"), name))
         return {name: take(name) for name in names if name in self.unread}
+
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        return self._stored[name].shape if name in self._stored else None
 
     def is_packed(self, name: str) -> bool:
         """Whether the weight's codes have another name. It is then `[outputs, inputs]` in every family."""

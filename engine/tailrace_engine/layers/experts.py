@@ -15,7 +15,7 @@ from tailrace_engine.layers.linear import GatedMLP, Linear
 from tailrace_engine.layers.loader import Loader, return_freed_memory
 from tailrace_engine.layers.norm import RMSNorm
 from tailrace_kernels.interface.experts import Choice, Expert, ExpertActivation, Routing
-from tailrace_kernels.quantization import Matrix, stack_widened
+from tailrace_kernels.quantization import Matrix
 
 
 class Router:
@@ -110,8 +110,12 @@ def _read_stacked(
     loader: Loader, names: ExpertNames, count: int, hidden: int, inner: int
 ) -> Callable[[int], Expert]:
     own, gate_rows = loader.own_inner(names.stacked_down, inner), inner if names.gate else 0
-    ups = loader.files.take_stack(loader.prefix + names.stacked_up, count, gate_rows + inner, hidden)
-    downs = loader.files.take_stack(loader.prefix + names.stacked_down, count, hidden, inner)
+    files, up, down = loader.files, loader.prefix + names.stacked_up, loader.prefix + names.stacked_down
+    # Qwen3-VL's published stacks are `[experts, inputs, outputs]`. With a gate, they cannot both be square.
+    shapes = files.stored_shape(up), files.stored_shape(down)
+    transposed = bool(names.gate) and shapes == ((count, hidden, 2 * inner), (count, inner, hidden))
+    ups = files.take_stack(up, count, gate_rows + inner, hidden, transposed)
+    downs = files.take_stack(down, count, hidden, inner, transposed)
     return lambda number: Expert(
         ups(number, Shard(0, own)) if names.gate else None,
         ups(number, Shard(0, shifted(own, gate_rows))),
@@ -147,10 +151,8 @@ def _take_transposed_stack(
     loader: Loader, name: str, count: int, outputs: int, inputs: int
 ) -> Callable[[int, Shard], Matrix]:
     """As `WeightFiles.take_stack`, for a stack that is `[count, inputs, outputs]` unless it is packed."""
-    if loader.files.is_packed(loader.prefix + name):
-        return loader.files.take_stack(loader.prefix + name, count, outputs, inputs)
-    read = loader.files.take_stack(loader.prefix + name, count, inputs, outputs)
-    return lambda number, shard: stack_widened([read(number, Shard(1 - shard.dimension, shard.kept))]).T
+    name = loader.prefix + name
+    return loader.files.take_stack(name, count, outputs, inputs, not loader.files.is_packed(name))
 
 
 def _once(loader: Loader, bias: Tensor) -> Tensor:

@@ -88,7 +88,7 @@ class Linear:
 def _take_transposed(loader: Loader, part: StoredMatrix) -> Matrix:
     if loader.files.is_packed(name := f"{loader.prefix}{part.module}.weight"):
         return loader.files.take_matrix(name, (part.outputs, part.inputs), part.shard)
-    shard = part.shard and part.shard._replace(dimension=1 - part.shard.dimension)
+    shard = part.shard and part.shard.transposed
     return loader.take(f"{part.module}.weight", part.inputs, part.outputs, shard=shard).T.contiguous()
 
 

@@ -45,6 +45,7 @@ class StoredWeight:
     parts: dict[str, StoredTensor]
     reader: TensorReader
     used: set[str] = field(default_factory=set)
+    transposed: bool = False  # Each 2-D tensor is stored with its dimensions swapped, which reading undoes.
 
     @property
     def module(self) -> str:
@@ -66,9 +67,11 @@ class StoredWeight:
                 f"{self.codes_name} in {codes.path} is {codes.dtype} of shape {list(codes.shape)}, but "
                 f"config.json implies {dimensions} dimensions of {' or '.join(map(str, dtypes))}"
             )
-        return codes.shape
+        return codes.shape[::-1] if self.transposed else codes.shape
 
     def read_codes(self, shard: Shard | None) -> Tensor:
+        if self.transposed:
+            return self.reader.read(self.codes.sharded(shard and shard.transposed)).T.contiguous()
         return self.reader.read(self.codes.sharded(shard))
 
     def read(self, part: str, shape: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
@@ -78,6 +81,7 @@ class StoredWeight:
                 f"the checkpoint in {self.codes.path.parent} lacks {part_name(self.name, part)}, which its "
                 "config.json implies"
             )
+        shape = shape[::-1] if self.transposed else shape
         if (*stored.shape, 1, 1)[: max(len(shape), len(stored.shape))] != shape or stored.dtype not in dtypes:
             kind = "floats" if dtypes[0].is_floating_point else dtypes[0]
             raise self.error(
@@ -86,7 +90,8 @@ class StoredWeight:
                 f"{list(shape)}",
             )
         self.used.add(part)
-        return self.reader.read(stored).view(shape)
+        tensor = self.reader.read(stored).view(shape)
+        return tensor.t() if self.transposed else tensor
 
     def read_scales(
         self,
