@@ -44,6 +44,7 @@ class RopeParameters(msgspec.Struct, frozen=True):
     mscale_all_dim: float = 0.0
     truncate: bool = True
     short_factor: tuple[Positive, ...] = ()
+    mrope_section: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()
 
     def __post_init__(self) -> None:
         if self.rope_type not in _REQUIRED:
@@ -63,11 +64,14 @@ class RopeParameters(msgspec.Struct, frozen=True):
         """Float32 `[positions, head_size]`. The angles are rounded to float32, as they were in training."""
         if self.rope_type == "longrope":
             refuse_long_rope(positions, int(self.original_max_position_embeddings))
+        return self.cos_sin_at(head_size, torch.arange(positions)[:, None])
+
+    def cos_sin_at(self, head_size: int, positions: Tensor) -> Tensor:
+        """A row for each of `positions`, which has one column, or one for each frequency."""
         frequencies = self._frequencies(head_size)
-        table = torch.empty(positions, 2, len(frequencies), dtype=torch.float32)
-        for start in range(0, positions, _SLAB_POSITIONS):
-            slab = table[start : start + _SLAB_POSITIONS]
-            angles = torch.outer(torch.arange(start, start + len(slab)).float(), frequencies).double()
+        table = torch.empty(len(positions), 2, len(frequencies), dtype=torch.float32)
+        for slab, own in zip(table.split(_SLAB_POSITIONS), positions.split(_SLAB_POSITIONS), strict=True):
+            angles = (own.float() * frequencies).double()
             slab[:, 0], slab[:, 1] = angles.cos(), angles.sin()
         return table.flatten(1).mul_(self._attention_scale())
 
@@ -129,6 +133,33 @@ class RotaryEmbedding:
         self.cos_sin = rope.cos_sin(rope.rotary_size(head_size), positions).to(device)
 
 
+class MRope:
+    """Multimodal RoPE: a token has a position in time, height and width, and each frequency follows one.
+
+    The sections give each axis its number of frequencies, in runs or `interleaved`. A text token has one
+    position on all three axes, and so its row here equals that of a `RotaryEmbedding`.
+    """
+
+    def __init__(
+        self, rope: RopeParameters, head_size: int, usual_sections: tuple[int, ...], *, interleaved: bool
+    ) -> None:
+        self._rope, self._size = rope, rope.rotary_size(head_size)
+        sections, pairs = torch.tensor(rope.mrope_section or usual_sections), torch.arange(self._size // 2)
+        if len(sections) != 3 or not (interleaved or sections.sum() == len(pairs)):
+            raise TailraceError(
+                f"mrope_section in config.json is {sections.tolist()}, but must share {len(pairs)} "
+                "frequencies among time, height and width"
+            )
+        if interleaved:  # Once height or width has had its share, time takes its turns.
+            self._axes = pairs % 3 * (pairs // 3 < sections[pairs % 3])
+        else:
+            self._axes = torch.repeat_interleave(sections)
+
+    def cos_sin(self, positions: Tensor) -> Tensor:
+        """The table of tokens whose `positions` are `[tokens, 3]`, on the host."""
+        return self._rope.cos_sin_at(self._size, positions[:, self._axes])
+
+
 def read_rope_parameters(
     settings: dict[str, Any], theta: float = 10000.0, partial_factor: float | None = None
 ) -> RopeParameters:
@@ -149,6 +180,8 @@ def read_rope_parameters(
     }
     overrides = {name: settings[name] for name in ["original_max_position_embeddings"] if name in settings}
     merged = fallbacks | given | overrides
+    if merged["rope_type"] == "mrope":  # Qwen2-VL's configs give this name to unscaled frequencies.
+        merged["rope_type"] = "default"
     turns_whole_heads = merged["partial_rotary_factor"] == 1 or merged["rope_type"] == "proportional"
     if partial_factor is None and not turns_whole_heads:
         raise ValueError(

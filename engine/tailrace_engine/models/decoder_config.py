@@ -44,10 +44,8 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
     def read(cls, settings: Settings) -> Self:
         """`settings` is a config.json, or the part of one that describes a text model."""
         if isinstance(text := settings.get("text_config"), dict):  # The model also has a vision tower.
-            outer = {
-                name: settings[name] for name in ("model_type", "tie_word_embeddings") if name in settings
-            }
-            settings = text | outer
+            outer = "model_type", "tie_word_embeddings", "vision_config"
+            settings = text | {name: settings[name] for name in outer if name in settings}
         # A null turns an optional setting off, such as Mistral's window. Any other null means the default.
         optional = {field.name for field in msgspec.structs.fields(cls) if type(None) in get_args(field.type)}
         settings = {name: value for name, value in settings.items() if value is not None or name in optional}
@@ -86,6 +84,11 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
         """An average layer's weights, in rows of `hidden_size`, for balancing pipeline stages."""
         query_heads, kv_heads, size = self.heads
         return 2 * (query_heads + kv_heads) * size + self.mlp_matrices * self.intermediate_size
+
+    @property
+    def first_stage_layers(self) -> int:
+        """So many layers read what only the first pipeline stage has."""
+        return 1
 
     def check_split(self, stages: list[range], tp_size: int) -> None:
         """Raise ValueError, with the option and the reason, for any other split that a family cannot run."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from tailrace_engine.kv_cache.specs import KVGroup
 from tailrace_engine.layers.context import ForwardContext
 from tailrace_engine.layers.loader import LinearShape
+from tailrace_engine.layers.rotary import MRope
 
 
 class VisionEncoder(Protocol):
@@ -39,6 +40,9 @@ class Model(Protocol):
     takes_embeddings: bool = False  # It reads `ForwardContext.embeddings`.
     lora_layers: Sequence[LinearShape] = ()  # Those of other pipeline stages are empty.
     vision_encoder: VisionEncoder | None = None
+    mrope: MRope | None = (
+        None  # Its layers read `ForwardContext.cos_sin`, and an image takes a grid of positions.
+    )
     audio_encoder: AudioEncoder | None = None
     kv_shard: str = ""  # On one rank of a split model, this names the layers and heads in its KV cache.
 

@@ -17,7 +17,7 @@ from tailrace_engine.layers.loader import Loader
 from tailrace_engine.layers.norm import RMSNorm
 from tailrace_engine.layers.recurrent.gated_delta_net import DeltaNetShape, GatedDeltaNet
 from tailrace_engine.layers.recurrent.state import own_rows
-from tailrace_engine.layers.rotary import RopeParameters, RotaryEmbedding, read_rope_parameters
+from tailrace_engine.layers.rotary import MRope, RopeParameters, RotaryEmbedding, read_rope_parameters
 from tailrace_engine.models.decoder import Decoder
 from tailrace_engine.models.decoder_config import SplitHeads, require
 from tailrace_engine.models.hybrid import (
@@ -34,8 +34,6 @@ from tailrace_kernels.interface.experts import Routing
 
 
 class Qwen3_5Config(HybridConfig, frozen=True, kw_only=True):
-    """M-RoPE's settings are not read, because a text token has the same position on each of its axes."""
-
     layer_types: list[Literal["linear_attention", "full_attention"]]
     rope_parameters: RopeParameters
     vocab_size: Count = 248320
@@ -51,6 +49,7 @@ class Qwen3_5Config(HybridConfig, frozen=True, kw_only=True):
     linear_key_head_dim: Count = 128
     linear_value_head_dim: Count = 128
     linear_conv_kernel_dim: Taps = 4
+    vision_config: Settings | None = None
 
     @classmethod
     def translate(cls, settings: Settings) -> Settings:
@@ -154,6 +153,8 @@ class Qwen3_5(Decoder):
         hidden, epsilon = config.hidden_size, config.rms_norm_eps
         rope, device = config.rope_parameters, loader.kernels.device
         rotary = RotaryEmbedding(rope, config.heads.size, self.context_limit, device)
+        if config.vision_config is not None:
+            self.mrope = MRope(rope, config.heads.size, (11, 11, 10), interleaved=True)
 
         def norm(at: Loader, name: str) -> RMSNorm:
             return RMSNorm(at, name, hidden, epsilon, zero_centered=True)

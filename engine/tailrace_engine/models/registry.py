@@ -34,7 +34,9 @@ DECODERS = {
     "mixtral": "mixtral.Mixtral",
     "nemotron_h": "nemotron_h.NemotronH",
     "qwen2": "qwen2.Qwen2",
+    "qwen2_5_vl": "qwen2_vl.Qwen2VL",
     "qwen2_moe": "qwen2_moe.Qwen2Moe",
+    "qwen2_vl": "qwen2_vl.Qwen2VL",
     "qwen3": "qwen3.Qwen3",
     "qwen3_5": "qwen3_5.Qwen3_5",
     "qwen3_5_moe": "qwen3_5.Qwen3_5Moe",
@@ -42,6 +44,8 @@ DECODERS = {
     "qwen3_5_text": "qwen3_5.Qwen3_5",
     "qwen3_moe": "qwen3_moe.Qwen3Moe",
     "qwen3_next": "qwen3_next.Qwen3Next",
+    "qwen3_vl": "qwen3_vl.Qwen3VL",
+    "qwen3_vl_moe": "qwen3_vl.Qwen3VLMoe",
 }
 """The module and class of each family on Tailrace's own layers. Any other runs through transformers."""
 
@@ -87,9 +91,7 @@ def load_decoder(folder: Path, loader: Loader, config: DecoderConfig, max_positi
     """Load the loader's shard of a decoder. The first rank also loads any vision encoder, whole."""
     files, shard, vision, tower = loader.files, loader.shard, _read_vision(folder), None
     head = "language" if vision else read_head(read_settings(folder))
-    if (
-        vision and shard.stage == shard.tp_rank == 0
-    ):  # A decoder skips these tensors, so it goes second.
+    if vision and shard.stage == shard.tp_rank == 0:  # A decoder skips these tensors, so it goes second.
         tower = _load_tower(Loader(files, loader.kernels), vision, config.hidden_size)
     body = loader.at(vision.text_module) if vision and vision.text_module else loader
     model = decoder_class(config.model_type)(body, config, max_positions, generates=head == "language")

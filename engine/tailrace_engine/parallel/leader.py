@@ -18,7 +18,7 @@ from tailrace_engine.config import EngineConfig
 from tailrace_engine.kv_transfer.messages import TransferReport, merge_reports
 from tailrace_engine.lora.cache import AdapterCache
 from tailrace_engine.lora.messages import Adapter, AdapterTargets
-from tailrace_engine.messages import CoreInfo, Placeholder
+from tailrace_engine.messages import CoreInfo
 from tailrace_engine.parallel.channel import Channel, Finish, Hello, Launch, Loaded, Transferred
 from tailrace_engine.parallel.network import POLL_SECONDS, Network, RankLostError
 from tailrace_engine.parallel.processes import LocalRanks
@@ -155,7 +155,8 @@ class GroupRunner:
         Every rank puts the same adapters, in the same order, in a cache of the same size.
         """
         zeros = [
-            Placeholder(p.start, p.length, b"", np.zeros((p.length, 1), np.float32)) for p in new.placeholders
+            replace(each, digest=b"", content=np.zeros((each.length, 1), np.float32), kind="embeddings")
+            for each in new.placeholders
         ]
         row = replace(new, params=GREEDY, seed=0, placeholders=tuple(zeros), attachments={})
         if adapter := new.attached(Adapter):

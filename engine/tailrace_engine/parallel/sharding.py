@@ -26,6 +26,11 @@ def split_model(folder: Path, config: EngineConfig) -> list[ModelShard]:
         raise TailraceError(
             f"--pipeline-parallel is {stages}, but the model has only {model.num_hidden_layers} layers"
         )
+    if stages > (most := model.num_hidden_layers - model.first_stage_layers + 1):
+        raise TailraceError(
+            f"--pipeline-parallel is {stages}, but can be at most {most}: the first stage must hold the "
+            f"{model.first_stage_layers} layers that the vision encoder's features enter"
+        )
     if not _divides(model, tp_size):
         *others, last = dict.fromkeys(f"{each.number} {each.name}" for each in model.split_heads)
         heads = f"{', '.join(others)} and {last}" if others else last
@@ -69,6 +74,6 @@ def _balance(model: DecoderConfig, stages: int) -> list[range]:
     """
     layers = model.num_hidden_layers
     ends = model.vocab_size * (1 if model.tie_word_embeddings else 2) / 2 / model.layer_width
-    first = min(max(1, round((layers + ends) / stages - ends)), layers - (stages - 1))
+    first = min(max(model.first_stage_layers, round((layers + ends) / stages - ends)), layers - (stages - 1))
     bounds = [0, *(first + (layers - first) * stage // (stages - 1) for stage in range(stages - 1)), layers]
     return [range(bounds[stage], bounds[stage + 1]) for stage in range(stages)]

@@ -107,6 +107,7 @@ class StepGraphs:
         # A graph keeps only addresses, so the tensors that it reads must live here.
         self._inputs = batch.tokens.new_zeros(max(sum(batch.sizes(shape)) for shape, _ in wanted))
         self._indices = torch.arange(max(shape.tokens for shape, _ in wanted), device=kernels.device)
+        self._deltas = torch.zeros_like(self._indices, dtype=torch.int32) if model.mrope else None
         record = recorder(kernels)
         self._replays: dict[tuple[BatchShape, int], Step] = {}
         for shape, variant in sorted(wanted, reverse=True):  # The rest then fit in the largest one's memory.
@@ -114,12 +115,14 @@ class StepGraphs:
             counts = np.bincount(np.arange(shape.tokens) % shape.sequences).astype(np.int32)
             queries = Queries(np.full_like(counts, self._padding_row), np.zeros_like(counts), counts)
             inputs, context = self._fill(shape, queries), ForwardContext(caches, lora=variants[variant])
+            if self._deltas is not None:
+                context.position_deltas = self._deltas[: shape.tokens]
             step = partial(_forward, model, batch, shape, context, inputs, self._indices)
             self._replays[shape, variant] = record(step)
 
     def run(self, queries: Queries, context: ForwardContext) -> Tensor | None:
         """Each token's final state, good until the next run. None if no graph holds such a step."""
-        if context.embeddings or context.layer_states:
+        if context.embeddings or context.layer_states or context.cos_sin is not None:
             return None
         rows, tokens, variant = queries.rows, int(queries.counts.sum()), self._variants.index(context.lora)
         only_decodes = not variant and len(rows) == tokens <= self._decode[-1].tokens
@@ -130,6 +133,10 @@ class StepGraphs:
         if len(rows) + shape.tokens - tokens > shape.sequences:
             return None
         self._fill(shape, queries)
+        if self._deltas is not None:
+            self._deltas.zero_()
+            if context.position_deltas is not None:
+                self._deltas[:tokens] = context.position_deltas
         return self._replays[shape, variant]()[:tokens]
 
     def _fill(self, shape: BatchShape, queries: Queries) -> Tensor:

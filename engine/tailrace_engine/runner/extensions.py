@@ -17,6 +17,7 @@ from tailrace_engine.messages import CoreInfo, EncoderInput
 from tailrace_engine.models.model import Model
 from tailrace_engine.multimodal.encoder_cache import EncoderCache
 from tailrace_engine.multimodal.encoder_inputs import EncoderInputs
+from tailrace_engine.multimodal.mrope import MRopePositions
 from tailrace_engine.multimodal.placeholders import Placeholders, given_embeddings
 from tailrace_engine.step_plan import NewRow, Span
 from tailrace_kernels.interface import Kernels
@@ -40,6 +41,8 @@ def extensions_for(model: Model, kernels: Kernels, info: CoreInfo, config: Engin
     if model.vision_encoder:
         cache = EncoderCache(model.vision_encoder, kernels.device, config.image_cache_bytes)
         extensions.append(Placeholders("image", cache.embeddings))
+    if model.mrope:
+        extensions.append(MRopePositions(model.mrope, model.context_limit, kernels.device))
     if model.audio_encoder:
         extensions.append(EncoderInputs(model.audio_encoder.encode, info, kernels.device))
     if model.lora_layers:

@@ -132,6 +132,7 @@ class InputBatch:
             self.sizes(shape)
         )
         size, batches = self._block_size, {}
+        rotary = positions if context.position_deltas is None else positions + context.position_deltas
         for group, table in self._block_tables.items():
             if cross := self._cross_lengths[group]:
                 lengths, slots = torch.full_like(rows, cross), positions.long()
@@ -139,7 +140,7 @@ class InputBatch:
                 lengths = context_lengths
                 slots = table[token_rows, positions // size].long() * size + positions % size
             longest = shape.max_query_length, cross or shape.max_context_length
-            batches[group] = RaggedBatch(query_starts, lengths, rows, table, positions, slots, *longest)
+            batches[group] = RaggedBatch(query_starts, lengths, rows, table, rotary, slots, *longest)
         main = batches[self._main_group]
         context.batches = [batches.get(group, main) for group in range(len(self._cross_lengths))]
         context.states = StateBatch(*states) if states else None
