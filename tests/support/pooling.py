@@ -9,6 +9,7 @@ from tests.support.checkpoints import EOS, TRAINING_TEXT, VOCABULARY, save_token
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = [*TRAINING_TEXT, "a", "The fox </s> is quick.", "Water flows. " * 9]
+TAGS = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 130}
 
 

@@ -141,10 +141,10 @@ def _check_heads(checkpoint: Checkpoint, tensor_names: list[str]) -> None:
     if checkpoint.read_json_list("modules.json"):  # That file lists every module after the encoder.
         return
     known: tuple[str, ...] = (*_BODY, *_PRETRAINING_HEADS)
-    if checkpoint.architecture.endswith("ForSequenceClassification"):
+    if checkpoint.architecture.endswith(("ForSequenceClassification", "ForTokenClassification")):
         known += _CLASSIFIER_HEADS
     if others := [name for name in tensor_names if not name.startswith(known)]:
         raise TailraceError(
             f"{checkpoint.name!r} has a head that is not served, with the tensor {min(others)!r}: use an "
-            "embedding model, or a sequence classifier whose config.json names it in architectures"
+            "embedding model, or a classifier whose config.json names it in architectures"
         )

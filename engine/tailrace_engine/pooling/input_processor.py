@@ -15,7 +15,7 @@ from tailrace_engine.messages import CoreInfo, CoreRequest
 from tailrace_engine.pooling.messages import PoolingParams, PoolingWork
 from tailrace_engine.pooling.output_processor import PoolingState
 from tailrace_engine.pooling.pooler_config import POOLING_TYPES, read_pooler_config
-from tailrace_engine.pooling.tokenization import InputTokenizer, Tokens
+from tailrace_engine.pooling.tokenization import InputTokenizer, Tokens, join_offsets
 
 _INPUTS = ("inputs", "query", "prompt", "prompt_token_ids")
 _SERVED_FIELDS = {*_INPUTS, *POOLING_FIELDS, "task", "output", "lora", "cache_salt", "trace_headers"}
@@ -33,25 +33,41 @@ class PoolingProcessor:
         _check_fields(request, task)
         if pooler.refusal:
             raise unsupported(pooler.refusal)
+        if pooler.labels_tokens and task in ("classify", "score"):
+            raise unsupported(
+                f"this model labels tokens and cannot do task {task}: send inputs for task token_classify"
+            )
         if task == "classify" and not pooler.labels:
             raise unsupported("task classify needs a model for sequence classification")
+        if (labels_tokens := task == "token_classify") and not pooler.labels_tokens:
+            raise unsupported("task token_classify needs a model for token classification")
         uses_labels = task != "embed" and bool(pooler.labels)
         compares = task == "score" and not uses_labels
         params = self._label_params(pooling, task) if uses_labels else self._embedding_params(pooling, info)
         if compares and params.type == "all":
             raise invalid("pooling.type all goes with task embed")
-        inputs = InputTokenizer(request, pooler, self._tokenizer, info).tokenize(joins_pairs=uses_labels)
-        if uses_labels and not pooler.is_encoder:
+        tokenizer = InputTokenizer(request, pooler, self._tokenizer, info, finds_offsets=labels_tokens)
+        inputs = tokenizer.tokenize(joins_pairs=uses_labels)
+        if uses_labels and params.type == "last":
             inputs = [_without_padding(tokens, pooler.pad_token_id) for tokens in inputs]
 
         token_counts = [len(tokens.ids) for tokens in inputs] if params.type == "all" else []
-        labels = pooler.labels if uses_labels and (task == "classify" or params.dimensions > 1) else []
+        labels = pooler.labels if uses_labels and (task != "score" or params.dimensions > 1) else []
         rows = sum(token_counts) or len(inputs)
-        check_result_size(rows, params.dimensions, self._config, "send fewer inputs at once")
+        offsets = join_offsets(inputs)
+        width = params.dimensions + (0 if offsets is None else offsets.shape[1])
+        check_result_size(rows, width, self._config, "send fewer inputs at once")
         core_request = self._core_request(base, inputs, params)
         similarity = pooler.similarity if compares else None
         return PoolingState(
-            core_request, self._checkpoint, progress, token_counts, labels, similarity, request.lora or ""
+            core_request,
+            self._checkpoint,
+            progress,
+            token_counts,
+            labels,
+            similarity,
+            request.lora or "",
+            offsets,
         )
 
     def _task(self, request: Request, info: CoreInfo) -> str:
@@ -61,13 +77,17 @@ class PoolingProcessor:
                 return "score"
             asks_for_text = request.messages is not None or request.sampling not in (None, Sampling())
             if request.inputs is not None or not (info.generates or asks_for_text):
+                if self._pooler_config.labels_tokens:
+                    return "token_classify"
                 return "classify" if self._pooler_config.labels else "embed"
         elif request.task != "generate":
             return request.task
         if not info.generates:
             raise unsupported("this model does not generate text: send inputs, or query with documents")
         field = next(field for field in POOLING_FIELDS if getattr(request, field) is not None)
-        raise invalid(f"{field} goes with the tasks embed, classify and score, not with generate")
+        raise invalid(
+            f"{field} goes with the tasks embed, classify, score and token_classify, not with generate"
+        )
 
     def _core_request(self, base: CoreRequest, inputs: list[Tokens], params: PoolingParams) -> CoreRequest:
         bounds = pairwise(accumulate((len(tokens.ids) for tokens in inputs), initial=0))
@@ -92,7 +112,7 @@ class PoolingProcessor:
             activation = "identity"
         elif pooling.normalize and activation == "identity":
             activation = "sigmoid" if len(pooler.labels) == 1 else "softmax"
-        kind = "cls" if pooler.is_encoder else "last"
+        kind = "all" if pooler.labels_tokens else "cls" if pooler.is_encoder else "last"
         return PoolingParams(kind, "labels", len(pooler.labels), activation=activation)
 
     def _embedding_params(self, pooling: Pooling, info: CoreInfo) -> PoolingParams:
@@ -120,8 +140,8 @@ def _check_fields(request: Request, task: str) -> None:
         raise unsupported(f"{others[0]} cannot be used with task {task}")
     if ("query" in given) != ("documents" in given) or (task == "score" and "query" not in given):
         raise invalid("give query and documents together, as task score needs them")
-    if task == "embed" and "query" in given:
-        raise invalid("query goes with the tasks score and classify: give inputs to embed")
+    if task in ("embed", "token_classify") and "query" in given:
+        raise invalid(f"query goes with the tasks score and classify: give inputs to {task}")
     if len(inputs := [field for field in _INPUTS if field in given]) != 1:
         raise invalid(
             f"the request has {' and '.join(inputs) or 'no input'}: give one of {', '.join(_INPUTS)}"

@@ -30,12 +30,13 @@ class PoolingState:
         labels: list[str],
         similarity: str | None,
         lora: str,
+        token_offsets: np.ndarray | None,
     ) -> None:
         work = request.attached(PoolingWork)
         assert work is not None
         self.key, self.prompt_tokens = request.key, len(request.prompt_token_ids)
         self._checkpoint, self._similarity = checkpoint, similarity
-        self._token_counts, self._labels = token_counts, labels
+        self._token_counts, self._labels, self._token_offsets = token_counts, labels, token_offsets
         self._count, self._width = len(work.inputs), work.params.dimensions
         self._rows: dict[int, bytes] = {}  # by input
         self._unsaved: list[tuple[int, bytes]] = []
@@ -106,6 +107,7 @@ class PoolingState:
             rows = np.frombuffer(data, np.float32).reshape(-1, self._width)
             result.pooled = _compare(rows, self._similarity) if self._similarity else rows
             result.token_counts, result.labels = self._token_counts, self._labels
+            result.token_offsets = self._token_offsets
         return result
 
 

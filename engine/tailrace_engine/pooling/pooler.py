@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -11,12 +11,15 @@ from tailrace_engine.checkpoint.files import Checkpoint
 from tailrace_engine.pooling.messages import PoolingParams
 from tailrace_engine.pooling.pooler_config import PoolerConfig, activation_name, read_pooler_config
 
+if TYPE_CHECKING:
+    from tailrace_engine.checkpoint.weight_files import WeightFiles
+
 Function = Callable[[np.ndarray], np.ndarray]
 
 
 def _softmax(x: np.ndarray) -> np.ndarray:
-    weights = np.exp(x - x.max())
-    return np.asarray(weights / weights.sum())
+    weights = np.exp(x - x.max(1, keepdims=True))
+    return np.asarray(weights / weights.sum(1, keepdims=True))
 
 
 _ACTIVATIONS: dict[str, Function] = {
@@ -78,6 +81,11 @@ def _load_classifier(folder: Path, config: PoolerConfig, hidden_size: int) -> li
     shape = len(config.labels), hidden_size
     if not config.labels:
         return []
+    if config.labels_tokens:
+        # Every encoder, and older decoders such as GPT-2, call this layer `classifier`.
+        names = _weight_files(folder).unread
+        module = "classifier" if config.is_encoder or "classifier.weight" in names else "score"
+        return [_load(folder, module, shape, f"{module}.bias" in names, "identity")]
     if not config.is_encoder:
         return [_load(folder, "score", shape, False, "identity")]
     inner, activation, last = _ENCODER_HEADS.get(config.model_type, _ROBERTA_HEAD)
@@ -87,11 +95,15 @@ def _load_classifier(folder: Path, config: PoolerConfig, hidden_size: int) -> li
     ]
 
 
-def _load(folder: Path, module: str, shape: tuple[int, int], has_bias: bool, activation: str) -> _Layer:
+def _weight_files(folder: Path) -> "WeightFiles":
     # This imports torch, which a core whose model has no head does without.
     from tailrace_engine.checkpoint.weight_files import WeightFiles
 
-    files = WeightFiles(folder)
+    return WeightFiles(folder)
+
+
+def _load(folder: Path, module: str, shape: tuple[int, int], has_bias: bool, activation: str) -> _Layer:
+    files = _weight_files(folder)
     weight = files.take(f"{module}.weight", *shape).float().numpy()
     bias = files.take(f"{module}.bias", shape[0]).float().numpy() if has_bias else np.zeros(1, np.float32)
     return _Layer(weight, bias, activation)

@@ -18,7 +18,13 @@ POOLING_TYPES = {
     "mean_sqrt_length": ("mean_sqrt_len_tokens", "mean_sqrt_len_tokens"),
 }
 # An encoder that was saved with a pretraining head is a base model, and embeds.
-_SERVED_HEADS = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
+_SERVED_HEADS = (
+    "Model",
+    "ForMaskedLM",
+    "ForPreTraining",
+    "ForSequenceClassification",
+    "ForTokenClassification",
+)
 _ACTIVATIONS = ("Identity", "Sigmoid", "Tanh", "ReLU")
 _TRANSFORMER_FILES = ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
 _NOT_REPRODUCED = (
@@ -58,6 +64,7 @@ class PoolerConfig(msgspec.Struct, kw_only=True):
     similarity: Literal["cosine", "dot", "euclidean", "manhattan"] = "cosine"
     # These fields apply to a classifier, which is a model with labels.
     labels: list[str] = []
+    labels_tokens: bool = False
     classify_activation: str = "softmax"
     score_activation: str = "identity"
 
@@ -109,12 +116,17 @@ def _read_config(checkpoint: Checkpoint) -> PoolerConfig:
     )
     if fields.get("is_causal") is False and not encoder:
         raise _refusal("a decoder with is_causal false", "decoders attend only to earlier tokens")
-    if classifies:
+    modules = msgspec.convert(checkpoint.read_json_list("modules.json") or [], list[_Module])
+    # An embedder, which has modules after its Transformer, may still name the class that it was tuned from.
+    config.labels_tokens = architecture.endswith("ForTokenClassification") and len(modules) <= 1
+    if classifies or config.labels_tokens:
         _read_classifier(fields, library, config)
-    if modules := checkpoint.read_json_list("modules.json"):
-        _read_modules(checkpoint, msgspec.convert(modules, list[_Module]), config)
+    if modules:
+        _read_modules(checkpoint, modules, config)
     elif encoder and architecture and not architecture.endswith(_SERVED_HEADS):
-        raise _refusal(f"the head of a {architecture}", "use an embedding model or a sequence classifier")
+        raise _refusal(
+            f"the head of a {architecture}", "use an embedding model, or a sequence or token classifier"
+        )
     return config
 
 

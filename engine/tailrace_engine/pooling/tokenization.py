@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,12 +22,23 @@ _CHARACTERS_PER_TOKEN = 6  # Prose has fewer, so the first prefix of a text is u
 _MARGIN_TOKENS = 256
 # White space and unknown words may give no tokens or one, and tokenizing takes about 100 bytes a character.
 _MAX_CHARACTERS = 2**21
+_NO_OFFSET = -1
 _OPENAI_VOCABULARY = 100_277  # The size of cl100k_base, the encoding of OpenAI's embedding models.
+
+Item = TypeVar("Item")
 
 
 class Tokens(NamedTuple):
     ids: list[int]
     types: list[int]
+    offsets: np.ndarray | None = None  # `[tokens, 2]`, for a text whose tokens are classified
+
+
+class _Encoded(NamedTuple):
+    """`encoding` is of the text that the model reads, from character `start` on."""
+
+    encoding: Any
+    start: int
 
 
 class SpecialTokenLayout:
@@ -53,7 +64,7 @@ class SpecialTokenLayout:
         (first, before), (last, after) = self._parts[0], self._parts[-1]
         return before.ids if first is None else [], after.ids if last is None else []
 
-    def truncate(self, ids: list[int], count: int | None) -> list[int]:
+    def truncate(self, ids: list[Item], count: int | None) -> list[Item]:
         """Keep at most `count` tokens, from the side that truncation keeps."""
         if count is None:
             return ids
@@ -83,7 +94,16 @@ def _truncated_lengths(lengths: list[int], budget: int) -> list[int]:
 class InputTokenizer:
     """Tokenizes the inputs of one request."""
 
-    def __init__(self, request: Request, config: PoolerConfig, tokenizer: Tokenizer, info: CoreInfo) -> None:
+    def __init__(
+        self,
+        request: Request,
+        config: PoolerConfig,
+        tokenizer: Tokenizer,
+        info: CoreInfo,
+        *,
+        finds_offsets: bool,
+    ) -> None:
+        self._finds_offsets = finds_offsets
         self._request, self._pooler_config, self._tokenizer, self._info = request, config, tokenizer, info
         self._pooling = pooling = request.pooling or Pooling()
         for name in "truncate_prompt_tokens", "max_tokens_per_query", "max_tokens_per_doc":
@@ -119,7 +139,7 @@ class InputTokenizer:
             raise invalid(f"token_type_ids has {len(types)} lists, but inputs has {len(items)}")
         names = [f"inputs[{index}]" for index in range(len(items))] if field == "inputs" else [field]
         texts = {name: item for name, item in zip(names, items, strict=True) if isinstance(item, str)}
-        encoded = self._encode(texts, self._prompt())
+        encoded = self._encode(texts, prompt := self._prompt())
         layout = self._layout(pair=False)
         for name, item, own_types in zip(names, items, types or [None] * len(items), strict=True):
             if name not in texts:
@@ -129,7 +149,24 @@ class InputTokenizer:
             elif own_types is not None:
                 raise invalid(f"token_type_ids goes with token ids, but {name} is text")
             else:
-                yield self._fit(layout, [next(encoded)], name)
+                tokens = self._fit(layout, [(text := next(encoded)).encoding.ids], name)
+                if self._finds_offsets:
+                    tokens = tokens._replace(offsets=self._offsets(layout, tokens, text, prompt, item))
+                yield tokens
+
+    def _offsets(
+        self, layout: SpecialTokenLayout, tokens: Tokens, encoded: _Encoded, prompt: str, text: str
+    ) -> np.ndarray:
+        """Each token's characters in the caller's `text`. Special tokens and the prompt's have none."""
+        kept = layout.truncate(encoded.encoding.offsets, len(tokens.ids) - layout.special_count)
+        own = np.array(kept, np.int32).reshape(-1, 2) + encoded.start
+        if self._pooler_config.lower_case:
+            own = _before_lowering(own, prompt + text)
+        own -= len(prompt)
+        is_prompt = (own[:, 0] < 0) & (own[:, 1] <= 0)
+        own = np.where(is_prompt[:, None], _NO_OFFSET, own.clip(0))
+        before, after = map(len, layout.markers)
+        return np.pad(own, ((before, after), (0, 0)), constant_values=_NO_OFFSET)
 
     def _query_and_documents(self, joins: bool) -> Iterator[Tokens]:
         request, layout = self._request, self._layout(pair=joins)
@@ -137,13 +174,13 @@ class InputTokenizer:
         if request.token_type_ids is not None:
             raise invalid("token_type_ids goes with token ids, not with query")
         documents = {f"documents[{index}]": text for index, text in enumerate(request.documents or ())}
-        query = next(self._encode({"query": request.query}, self._prompt(None if joins else "query")))
-        query = layout.truncate(query, self._pooling.max_tokens_per_query)
+        encoded = next(self._encode({"query": request.query}, self._prompt(None if joins else "query")))
+        query = layout.truncate(encoded.encoding.ids, self._pooling.max_tokens_per_query)
         if not joins:
             yield self._fit(layout, [query], "query")
         prompt = "" if joins else self._prompt("document", named=False)
         for name, whole in zip(documents, self._encode(documents, prompt), strict=True):
-            ids = layout.truncate(whole, self._pooling.max_tokens_per_doc)
+            ids = layout.truncate(whole.encoding.ids, self._pooling.max_tokens_per_doc)
             if joins:
                 yield self._fit(layout, [query, ids], f"query with {name}")
             else:
@@ -158,23 +195,25 @@ class InputTokenizer:
             raise invalid(f"pooling.prompt_name is {name!r:.40}, but the model's prompts are {list(prompts)}")
         return prompts.get(name or role or "", self._pooler_config.default_prompt)
 
-    def _encode(self, texts: dict[str, Any], prompt: str) -> Iterator[list[int]]:
+    def _encode(self, texts: dict[str, Any], prompt: str) -> Iterator[_Encoded]:
         """Only a prefix of a long text is tokenized. It is doubled until it has more tokens than fit."""
         wanted = self._limit + _MARGIN_TOKENS
         start = wanted * _CHARACTERS_PER_TOKEN
         # A tokenizer that drops no characters finds `wanted` tokens within `wanted * longest_token` of them.
         most = max(_MAX_CHARACTERS, wanted * self._tokenizer.longest_token)
         for batch in self._batches(texts, prompt, start):
-            first_ids = self._token_ids(list(batch.values()), start)
-            for (name, text), ids in zip(batch.items(), first_ids, strict=True):
+            encodings = self._encodings(list(batch.values()), start)
+            for (name, text), encoding in zip(batch.items(), encodings, strict=True):
                 characters = start
-                while characters < len(text) and len(ids) < wanted:
+                while characters < len(text) and len(encoding) < wanted:
                     if characters >= most:
-                        problem = f"{name} is too long: over {most} characters give only {len(ids)} tokens"
+                        problem = (
+                            f"{name} is too long: over {most} characters give only {len(encoding)} tokens"
+                        )
                         raise too_large(f"{problem}. Remove its white space or binary data")
                     characters = min(2 * characters, most)
-                    (ids,) = self._token_ids([text], characters)
-                yield ids
+                    (encoding,) = self._encodings([text], characters)
+                yield _Encoded(encoding, max(0, len(text) - characters) if self._truncates_left else 0)
 
     def _batches(self, texts: dict[str, Any], prompt: str, characters: int) -> Iterator[dict[str, str]]:
         """Group the texts to tokenize together, counting at most `characters` of each."""
@@ -191,11 +230,12 @@ class InputTokenizer:
         if batch:
             yield batch
 
-    def _token_ids(self, texts: list[str], characters: int) -> list[list[int]]:
+    def _encodings(self, texts: list[str], characters: int) -> list[Any]:
         """Tokenize at most `characters` of each text, from the side that truncation keeps."""
         backend = self._tokenizer.pretrained.backend_tokenizer
         texts = [text[-characters:] if self._truncates_left else text[:characters] for text in texts]
-        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        encode = backend.encode_batch if self._finds_offsets else backend.encode_batch_fast
+        return list(encode(texts, add_special_tokens=False))
 
     def _fit(self, layout: SpecialTokenLayout, texts: list[list[int]], name: str) -> Tokens:
         if self._pooling.truncate_prompt_tokens and self._limit < layout.special_count + len(texts):
@@ -245,6 +285,21 @@ class InputTokenizer:
                 return list(value[self._kept(self._limit + 1)].tolist())
             found = f"{value.dtype} of shape {list(value.shape)}"
         raise invalid(f"{name} must be {expected}, not {found}")
+
+
+def join_offsets(inputs: list[Tokens]) -> np.ndarray | None:
+    """int32 `[tokens, 2]` for all the inputs, or None if none of them has offsets."""
+    if all(tokens.offsets is None for tokens in inputs):
+        return None
+    parts = [np.full((len(ids), 2), _NO_OFFSET) if own is None else own for ids, _, own in inputs]
+    return np.concatenate(parts, dtype=np.int32)
+
+
+def _before_lowering(offsets: np.ndarray, text: str) -> np.ndarray:
+    """From offsets in `text.lower()` to those in `text`. Only İ changes length: it becomes i and a dot."""
+    capitals = np.flatnonzero(np.frombuffer(text.encode("utf-32-le"), "<u4") == ord("İ"))
+    dots = capitals + np.arange(1, len(capitals) + 1)
+    return np.asarray(offsets - np.searchsorted(dots, offsets + np.array([1, 0])))
 
 
 def _verify_own_tokens(item: Any, layout: SpecialTokenLayout, name: str) -> None:

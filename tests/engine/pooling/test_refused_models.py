@@ -20,7 +20,7 @@ def start(model):
 
 @pytest.mark.parametrize(
     "architecture",
-    ["BertForTokenClassification", "DistilBertForQuestionAnswering", "RobertaForMultipleChoice"],
+    ["DistilBertForQuestionAnswering", "RobertaForMultipleChoice"],
 )
 def test_a_head_that_is_not_served_is_refused_by_its_name_or_its_tensors(tmp_path, architecture):
     save_random(tmp_path, architecture)

@@ -50,13 +50,13 @@ def test_a_bad_request_says_what_was_expected(bert, fields, code, message):
 
 
 def test_of_a_long_text_that_starts_with_few_tokens_little_is_tokenized(monkeypatch):
-    rig, lengths, token_ids = Rig(EMBEDDER), [], InputTokenizer._token_ids
+    rig, lengths, encodings = Rig(EMBEDDER), [], InputTokenizer._encodings
 
     def counting(tokenizer, texts, characters):
         lengths.extend(min(len(text), characters) for text in texts)
-        return token_ids(tokenizer, texts, characters)
+        return encodings(tokenizer, texts, characters)
 
-    monkeypatch.setattr(InputTokenizer, "_token_ids", counting)
+    monkeypatch.setattr(InputTokenizer, "_encodings", counting)
     text = " " * 20_000 + "word " * 100_000
     with pytest.raises(RequestError, match="too long"):
         rig.one(Request(inputs=[text]))
@@ -67,13 +67,13 @@ def test_of_a_long_text_that_starts_with_few_tokens_little_is_tokenized(monkeypa
 
 @pytest.mark.parametrize("truncate", [False, True])
 def test_of_texts_of_megabytes_no_more_is_tokenized_than_the_model_can_read(llama, monkeypatch, truncate):
-    rig, lengths, token_ids = llama[0], [], InputTokenizer._token_ids
+    rig, lengths, encodings = llama[0], [], InputTokenizer._encodings
 
     def counting(tokenizer, texts, characters):
         lengths.extend(min(len(text), characters) for text in texts)
-        return token_ids(tokenizer, texts, characters)
+        return encodings(tokenizer, texts, characters)
 
-    monkeypatch.setattr(InputTokenizer, "_token_ids", counting)
+    monkeypatch.setattr(InputTokenizer, "_encodings", counting)
     # One long token in the vocabulary, such as a rule of dashes, must not make every text costly.
     monkeypatch.setattr(Tokenizer, "longest_token", property(lambda _: 512), raising=False)
     texts = ["Water flows. " * 100_000] * 6
