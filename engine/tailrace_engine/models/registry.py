@@ -5,7 +5,12 @@ from pathlib import Path
 
 from tailrace.wire.errors import TailraceError
 from tailrace_engine.checkpoint.files import SPEECH_MODEL_TYPE, Checkpoint
-from tailrace_engine.checkpoint.model_config import read_head, read_settings, runs_own_code
+from tailrace_engine.checkpoint.model_config import (
+    classifier_tensors,
+    read_head,
+    read_settings,
+    runs_own_code,
+)
 from tailrace_engine.checkpoint.vision.families import FAMILIES, read_vision_settings
 from tailrace_engine.checkpoint.vision.settings import VisionSettings
 from tailrace_engine.checkpoint.weight_files import WeightFiles
@@ -96,8 +101,7 @@ def load_decoder(folder: Path, loader: Loader, config: DecoderConfig, max_positi
     body = loader.at(vision.text_module) if vision and vision.text_module else loader
     model = decoder_class(config.model_type)(body, config, max_positions, generates=head == "language")
     model.vision_encoder = tower
-    if head == "classifier":
-        files.unread.discard("score.weight")  # The pooler reads it.
+    files.unread -= classifier_tensors(read_settings(folder))  # The pooler reads them.
     if shard.tp_rank == 0:  # The first stage answers for every tensor that is in no stage's layers.
         files.refuse_unused(tuple(model.layer_prefixes) if shard.stage else ("",))
     return_freed_memory()

@@ -74,6 +74,7 @@ def test_real_scores_offsets_and_entities_match_the_pipeline():
         "nothing here",
     ]
     model = AutoModelForTokenClassification.from_pretrained(TAGGER, cache_dir=reference_cache())
+    model.requires_grad_(False)
     tokenizer = AutoTokenizer.from_pretrained(TAGGER, cache_dir=reference_cache())
     reference = pipeline("token-classification", model=model, tokenizer=tokenizer, device="cpu")
     *found, empty = TokenScores.split(pool(Rig(TAGGER), inputs=[*texts, ""]), [*texts, ""])
@@ -83,22 +84,17 @@ def test_real_scores_offsets_and_entities_match_the_pipeline():
         ("LOC", "Berlin"),
     ]
     for text, tokens in zip(texts, found, strict=True):
-        outputs = [reference.forward(part) for part in reference.preprocess(text)]
-        assert_close(tokens.scores, outputs[0]["logits"][0].softmax(1))
-        each_token = reference.postprocess(outputs, **_strategy(reference, "none"), ignore_labels=[])
+        assert_close(tokens.scores, logits_of(model, [tokenizer.encode(text)]).softmax(1))
+        each_token = reference(text, ignore_labels=[])
         assert tokens.offsets.tolist() == [[-1, -1], *([t["start"], t["end"]] for t in each_token), [-1, -1]]
         for strategy in "simple", "first", "average", "max":
-            expected = reference.postprocess(outputs, **_strategy(reference, strategy))
+            expected = reference(text, aggregation_strategy=strategy)
             entities = tokens.entities(strategy)
             assert [(each.label, each.start, each.end, each.text) for each in entities] == [
                 (each["entity_group"], each["start"], each["end"], text[each["start"] : each["end"]])
                 for each in expected
             ]
             assert_close(np.array([each.score for each in entities]), [each["score"] for each in expected])
-
-
-def _strategy(reference, name):
-    return reference._sanitize_parameters(aggregation_strategy=name)[2]
 
 
 def save_tokenizer_of_kind(folder, kind):
@@ -138,9 +134,14 @@ def test_offsets_index_the_callers_text_however_it_is_truncated(tagger, folder, 
         result = pool(rig, tagger[0].default_core, options, inputs=texts)
         assert result.token_offsets.dtype == np.int32
         for text, tokens in zip(texts, TokenScores.split(result, texts), strict=True):
-            [expected] = tokenizer(text, truncation=True, max_length=limit).encodings[:1]
-            places = zip(expected.offsets, expected.sequence_ids, strict=True)
-            assert tokens.offsets.tolist() == [[-1, -1] if of is None else list(at) for at, of in places]
+            # When transformers cuts on the left, it leaves the space on the token that is then the first.
+            uncut = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+            expected = tokenizer(text, truncation=True, max_length=limit).encodings[0]
+            count = expected.sequence_ids.count(0)
+            kept = map(list, uncut[-count:] if side == "left" else uncut[:count])
+            assert tokens.offsets.tolist() == [
+                next(kept) if of == 0 else [-1, -1] for of in expected.sequence_ids
+            ]
             assert_close(tokens.scores, logits_of(tagger[1], [expected.ids]).softmax(1))
 
 
