@@ -10,13 +10,16 @@ process of its own, because Triton chooses between interpreter and compiler when
 import argparse
 import ast
 import itertools
+import linecache
 import os
 import re
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
+import tailrace_kernels
 from tailrace_kernels.interface import HeadNorms, LayerNorm, RaggedBatch
 from tailrace_kernels.quantization import Fp8Matrix
 from tests.kernels import machine_code, triton_packed
@@ -272,6 +275,13 @@ def launched_kernels():
     return {role_of(function) for function in functions if function.__name__ not in used}
 
 
+def gathers_bias(line):
+    """Each score reads one number of a position bias, by its distance."""
+    name, number = line.split(":")
+    source = Path(tailrace_kernels.__file__).parent / "triton" / name
+    return "tl.load(position_bias" in linecache.getline(str(source), int(number))
+
+
 def check(capability, dtype, shape, role, build):
     """Prints one line, and returns whether the build is sound. float32 has only to fit."""
     registers, spilled = machine_code.registers_and_stack(build)
@@ -295,7 +305,9 @@ def check(capability, dtype, shape, role, build):
         faults += [
             f"{line} loads {width} bytes at a time"
             for line, width in narrow.items()
-            if not line.startswith(FILES_THAT_LOAD_INDICES) and not (widens_fp8 and width == 8)
+            if not (
+                line.startswith(FILES_THAT_LOAD_INDICES) or gathers_bias(line) or (widens_fp8 and width == 8)
+            )
         ]
     verdict = "FAILED: " + ", ".join(faults) if faults else "ok"
     print(f"  {role:18} {registers:3} registers {build.metadata.shared:6} shared {instruction:8} {verdict}")

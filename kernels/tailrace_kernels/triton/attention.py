@@ -49,7 +49,9 @@ class Tiles(NamedTuple):
     sum_by_product: bool = False
 
 
-def choose_tiles(padded_head_size: int, dtype: torch.dtype, gpu: Gpu, *, fp8_kv: bool) -> Tiles:
+def choose_tiles(
+    padded_head_size: int, dtype: torch.dtype, gpu: Gpu, *, fp8_kv: bool, lookahead: bool = False
+) -> Tiles:
     """Tiles that fit the registers and, except on Hopper, the 99 KiB of shared memory of the smaller GPUs.
 
     Prefill and decode use the same tiles. 64 rows are the fewest for Hopper's `wgmma`, and few enough that a
@@ -71,7 +73,7 @@ def choose_tiles(padded_head_size: int, dtype: torch.dtype, gpu: Gpu, *, fp8_kv:
         return Tiles(rows=32, keys=32, warps=4, stages=3, programs=2)
     if padded_head_size < 128:
         return Tiles(rows=64, keys=32, warps=4, stages=5, programs=2)
-    if fp8_kv:
+    if fp8_kv or lookahead:
         return Tiles(rows=32, keys=32, warps=4, stages=5, programs=2)
     return Tiles(rows=64, keys=32, warps=4, stages=5, programs=2, sum_by_product=True)
 
@@ -119,7 +121,8 @@ def paged_attention(
     query_starts, context_lengths = batch.query_starts.contiguous(), batch.context_lengths.contiguous()
     fp8_kv = layer_kv.dtype == fp8.DTYPE
     cache = layer_kv if gpu.multiplies_fp8 else fp8.as_argument(layer_kv)  # Such a GPU converts FP8 too.
-    tiles = choose_tiles(max(padded_head_size, padded_value_size), queries.dtype, gpu, fp8_kv=fp8_kv)
+    widest = max(padded_head_size, padded_value_size)
+    tiles = choose_tiles(widest, queries.dtype, gpu, fp8_kv=fp8_kv, lookahead=lookahead is not None)
     splits = choose_splits(window)
 
     # No more than `shares` decodes can each be longer than a share, so scratch does not grow with the batch.
