@@ -45,6 +45,7 @@ class CoreInfo(Attachments):
     hidden_size: int = 0
     generates: bool = True
     takes_embeddings: bool = True
+    overrun_tokens: int = 0  # This part of `max_step_tokens` only completes a bidirectional placeholder.
     stages: int = 1  # A pipeline needs as many steps in flight as it has stages.
     transfer_blocks: int = 0  # This many may be on their way to a KV store. It is 0 without a store.
     implementation: str = "tailrace"  # whose layers run the model: "tailrace" or "transformers"

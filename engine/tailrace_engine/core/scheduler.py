@@ -24,13 +24,14 @@ class Scheduler:
         # Memory and graphs are prepared for a full batch, so drafts take only the places of absent rows.
         self.max_samples = min(info.max_step_tokens, max(info.max_seqs, 1 + max_drafts))
         self._info, self._block_size, self._prefix_caching = info, info.block_size, prefix_caching
+        self._max_tokens = info.max_step_tokens - info.overrun_tokens
         self._free_rows = list(reversed(range(info.max_seqs)))
         self._ids = itertools.count()
         self._displaced: set[int] = set()
         self._sizes_in_flight: deque[int] = deque(maxlen=info.stages - 1)
         # These describe the step that is being planned.
         self._plan, self._scheduled = StepPlan(), list[Sequence]()
-        self._token_budget = self._encoder_tokens = 0
+        self._token_budget = self._encoder_tokens = self._overrun = 0
 
     @property
     def has_work(self) -> bool:
@@ -55,13 +56,13 @@ class Scheduler:
         """The next step, which must be run, and the sequence of each of its spans."""
         reserved = self._preempt_lower_priorities()
         size = self._step_size(reserved)
-        self._token_budget, self._encoder_tokens = size - reserved, 0
+        self._token_budget, self._encoder_tokens, self._overrun = size - reserved, 0, 0
         preemptions = self.preemptions
         self._schedule_running()
         self._token_budget += reserved
         if self.waiting and self.preemptions == preemptions:  # After a preemption, blocks are short already.
             self._schedule_waiting()
-        num_tokens = size - self._token_budget
+        num_tokens = size + self._overrun - self._token_budget
         self._sizes_in_flight.append(num_tokens)
         self.computed_tokens += num_tokens + self._schedule_drafts(num_tokens)
 
@@ -105,7 +106,7 @@ class Scheduler:
             ]
         )
         free = (self.kv.num_free_blocks - len(self.running)) * self._block_size  # Each keeps a block to grow.
-        backlog = _STEPS_OF_BACKLOG * self._info.max_step_tokens - prefilling
+        backlog = _STEPS_OF_BACKLOG * self._max_tokens - prefilling
         return rows, max(0, min(free, backlog) - waiting)
 
     def num_ready_tokens(self) -> int:
@@ -131,9 +132,9 @@ class Scheduler:
     def _step_size(self, reserved: int) -> int:
         """A pipeline's stages idle when its steps are unequal, so each step takes one stage's share."""
         if self._info.stages == 1:
-            return self._info.max_step_tokens
+            return self._max_tokens
         share = -(-(sum(self._sizes_in_flight) + self.num_ready_tokens()) // self._info.stages)
-        return min(self._info.max_step_tokens, max(1, share) + reserved)
+        return min(self._max_tokens, max(1, share) + reserved)
 
     def _schedule_running(self) -> None:
         for sequence in self.running.copy():
@@ -189,7 +190,7 @@ class Scheduler:
     def _schedule_drafts(self, num_tokens: int) -> int:
         """Lengthen decode spans with their proposed drafts, in the room that real tokens have left."""
         plan, total = self._plan, 0
-        room = min(self._info.max_step_tokens - num_tokens, self.max_samples - len(plan.spans))
+        room = min(self._max_tokens - num_tokens, self.max_samples - len(plan.spans))
         for span, sequence in zip(plan.spans, self._scheduled, strict=True):
             if not (sequence.draft_token_ids and span.samples and span.count == 1):
                 continue
@@ -218,15 +219,28 @@ class Scheduler:
                 if count and each.start < start + count and start < each.start + each.length:
                     if not self._fits_encoder_budget(each.encoder_tokens):
                         return max(0, each.start - start)
+                    if each.bidirectional and (missing := each.start + each.length - start - count) > 0:
+                        if start < each.start or not self._take_overrun(missing):
+                            return max(0, each.start - start)
+                        count += missing
                     self._encoder_tokens += each.encoder_tokens
         return count
 
+    def _take_overrun(self, tokens: int) -> bool:
+        """Raise the step's budget, for a chunk that can neither end inside a placeholder nor stop before it.
+
+        The tokens of a bidirectional placeholder need each other's keys. A chunk may still start inside one,
+        after a prefix hit, because the hash of those cached blocks covers the whole placeholder.
+        """
+        if self._overrun + tokens > self._info.overrun_tokens:
+            return False
+        self._overrun += tokens
+        self._token_budget += tokens
+        return True
+
     def _fits_encoder_budget(self, tokens: int) -> bool:
         """Encoders have their own budget, so they never crowd out a decode. A step's first item fits."""
-        return (
-            not (tokens and self._encoder_tokens)
-            or self._encoder_tokens + tokens <= self._info.max_step_tokens
-        )
+        return not (tokens and self._encoder_tokens) or self._encoder_tokens + tokens <= self._max_tokens
 
     def _encoder_cost(self, sequence: Sequence) -> int:
         encoder_input = sequence.request.encoder_input
@@ -357,7 +371,7 @@ class Scheduler:
             preemptible_blocks = sum(kv.num_held_blocks(other.tables) for other in running[len(peers) :])
             prefix, start = self._reusable_kv(sequence)
             rows, blocks = rows + 1, blocks + kv.allocation_cost(prefix, start, sequence.num_tokens)
-            tokens_left = self._info.max_step_tokens - reserved - sum(p.num_ready_tokens for p in peers)
+            tokens_left = self._max_tokens - reserved - sum(p.num_ready_tokens for p in peers)
             if tokens_left <= 0 or blocks > kv.num_free_blocks + preemptible_blocks:
                 break
             while rows > len(self._free_rows) or blocks > kv.num_free_blocks:

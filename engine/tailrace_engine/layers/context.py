@@ -26,6 +26,7 @@ class ForwardContext:
         Tensor
     ] = ()  # each `[tokens, ...]`, which a family's `embed` leaves for its layers
     embeddings: list[tuple[int, Tensor]] = field(default_factory=list)  # first token, `[tokens, hidden]`
+    bidirectional: list[range] = field(default_factory=list)  # runs of those tokens that see each other
     # M-RoPE sets these two. Each token's position plus its int32 delta is its row of the rotary table,
     # which is the model's own unless the step brings one.
     position_deltas: Tensor | None = None

@@ -4,6 +4,7 @@ from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from tailrace_engine.layers.rotary import Positive, RopeParameters, RotaryEmbedd
 from tailrace_engine.models.decoder import Decoder, DecoderLayer
 from tailrace_engine.models.decoder_config import DecoderConfig, require
 from tailrace_kernels.interface import Activation, HeadNorms
+from tailrace_kernels.staging import upload
 
 LayerType = Literal["full_attention", "sliding_attention"]
 
@@ -105,11 +107,22 @@ class Gemma3Layer:
 
     def attend(self, x: Tensor, residual: Tensor, context: ForwardContext) -> Tensor:
         qkv = self.qkv.norm_forward(x, residual, self.attention_norm, context)
-        return self.attention.forward(qkv, context)
+        lookahead = context.token_inputs[0] if context.token_inputs else None
+        return self.attention.forward(qkv, context, lookahead)
 
     def feed_forward(self, x: Tensor, residual: Tensor, context: ForwardContext) -> Tensor:
         x = self.post_attention_norm.forward(self.out.forward(x, context))
         return self.post_mlp_norm.forward(self.mlp.norm_forward(x, residual, self.mlp_norm, context))
+
+
+def _lookahead(images: list[range], tokens: int, device: torch.device) -> Tensor:
+    """For each of a step's tokens, how many later ones are in its image."""
+    if not images:  # A CUDA graph can hold this, but not an upload.
+        return torch.zeros(tokens, dtype=torch.int32, device=device)
+    counts = np.zeros(tokens, np.int32)
+    for image in images:
+        counts[image.start : image.stop] = np.arange(len(image))[::-1]
+    return upload(counts, np.int32, device)
 
 
 class Gemma3(Decoder):
@@ -137,6 +150,13 @@ class Gemma3(Decoder):
     def embed(self, token_ids: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         x = self.embed_tokens.forward(token_ids, context, self._embedding_scale)
         return x, torch.zeros_like(x)
+
+    def run_layers(
+        self, x: Tensor, residual: Tensor, context: ForwardContext, wanted: Tensor | None
+    ) -> Tensor:
+        if self.bidirectional_tokens:  # Steps without an image have a lookahead too, so all share one kernel.
+            context.token_inputs = [_lookahead(context.bidirectional, len(x), x.device)]
+        return super().run_layers(x, residual, context, wanted)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits, kernels, cap = super().logits(hidden), self.kernels, self._softcap

@@ -40,9 +40,8 @@ class Model(Protocol):
     takes_embeddings: bool = False  # It reads `ForwardContext.embeddings`.
     lora_layers: Sequence[LinearShape] = ()  # Those of other pipeline stages are empty.
     vision_encoder: VisionEncoder | None = None
-    mrope: MRope | None = (
-        None  # Its layers read `ForwardContext.cos_sin`, and an image takes a grid of positions.
-    )
+    mrope: MRope | None = None  # An image takes a grid of positions, through `ForwardContext.cos_sin`.
+    bidirectional_tokens: int = 0  # in its longest `bidirectional` placeholder, on every rank
     audio_encoder: AudioEncoder | None = None
     kv_shard: str = ""  # On one rank of a split model, this names the layers and heads in its KV cache.
 

@@ -130,13 +130,15 @@ def _block_bytes(groups: Sequence[KVGroup], kernels: Kernels) -> list[int]:
 def _info_without_cache(
     model: Model, kernels: Kernels, block_bytes: list[int], config: EngineConfig, local_ranks: int
 ) -> CoreInfo:
+    overrun_tokens = max(0, model.bidirectional_tokens - 1)
     info = CoreInfo(
         device=str(kernels.device),
         kernels=kernels.name,
         vocabulary_size=model.vocabulary_size,
         context_limit=model.context_limit,
         max_seqs=_DECODER_SEQS[kernels.device.type],
-        max_step_tokens=config.max_step_tokens or _STEP_TOKENS[kernels.device.type],
+        max_step_tokens=(config.max_step_tokens or _STEP_TOKENS[kernels.device.type]) + overrun_tokens,
+        overrun_tokens=overrun_tokens,
         block_size=kernels.block_size,
         kv_blocks=0,
         swap_blocks=0,
