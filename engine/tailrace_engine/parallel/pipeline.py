@@ -24,7 +24,7 @@ class PipelineStage(Model):
         self.context_limit, self.generates = decoder.context_limit, decoder.generates
         self.kv_groups, self.kv_shard = decoder.kv_groups, decoder.kv_shard
         self.lora_layers, self.vision_encoder = decoder.lora_layers, decoder.vision_encoder
-        self.mrope = decoder.mrope
+        self.mrope, self.bidirectional_tokens = decoder.mrope, decoder.bidirectional_tokens
         self._buffers: list[Tensor] = []
 
     def activations(self, tokens: int) -> Tensor:
