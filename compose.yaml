@@ -107,6 +107,7 @@ services:
       TAILRACE_API_KEY: default:${GATEWAY_API_KEY:?start with scripts/compose up, which generates it}
       TAILRACE_DRAIN_SECONDS: "25"
       TAILRACE_STORAGE: /var/lib/tailrace
+      TAILRACE_ALLOWED_MEDIA_DOMAINS: # passed on only if it is set
     volumes: ["storage:/var/lib/tailrace"]
     ports: ["127.0.0.1:${GATEWAY_PORT:-8000}:8000"]
     stop_grace_period: 35s

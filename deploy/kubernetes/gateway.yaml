@@ -63,6 +63,7 @@ spec:
             - {name: TAILRACE_DRAIN_SECONDS, value: "25"}
             - {name: TMPDIR, value: /tmp}
             - {name: TAILRACE_STORAGE, value: /var/lib/tailrace}
+            - {name: TAILRACE_ALLOWED_MEDIA_DOMAINS, value: ""} # the hosts of image URLs, separated by spaces
           volumeMounts:
             - {name: storage, mountPath: /var/lib/tailrace}
             - {name: tmp, mountPath: /tmp}

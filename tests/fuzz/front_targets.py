@@ -4,8 +4,11 @@ import asyncio
 import atexit
 import json
 from contextlib import closing
+from ipaddress import ip_address
 from pathlib import Path
+from urllib.parse import urlsplit
 
+import httpx2
 import msgspec
 from starlette.requests import Request
 
@@ -22,6 +25,7 @@ from tailrace.batch.progress import note
 from tailrace.batch.structured_outputs import read_schema
 from tailrace.client.affinity import derive_affinity
 from tailrace.gateway.bodies import decode_body, read_form, read_json
+from tailrace.media.hosts import AllowedHosts
 from tailrace.wire.errors import RequestError, TailraceError
 from tailrace.wire.requests import encode_request
 from tests.fuzz import samples
@@ -80,6 +84,26 @@ class Gateway:
             assert 400 <= status < 500
             json.dumps(answer, ensure_ascii=False).encode()
             raise
+
+
+class ImageUrls:
+    """Nothing is fetched. The standard library must find a listed host in the URL that would be."""
+
+    def __init__(self, folder):
+        self._hosts = AllowedHosts(["a.example", "*.b.example", "[::1]"])
+
+    def make(self, generator, number):
+        url = generator.choice(["https://u:p@a.example:8443/a?b#c", "http://x.b.example/a", "http://[::1]/a"])
+        for _ in range(generator.randint(1, 3)):
+            at = generator.randrange(len(url))
+            piece = generator.choice([*"@\\/:.#?%[] \t\u3002", "c.example", "xn--", generator.choice(TEXTS)])
+            url = url[:at] + piece + url[at + generator.randrange(2) :]
+        return url
+
+    def feed(self, url):
+        request = httpx2.Request("GET", self._hosts.parse(url, "image_url"))
+        host = urlsplit(f"//{request.headers['host']}").hostname
+        assert host == "a.example" or host.endswith(".b.example") or ip_address(host) == ip_address("::1")
 
 
 def _form(generator):

@@ -61,6 +61,7 @@ def test_the_fuzzer_finds_each_kind_of_fault(tmp_path):
         ("wire_targets:Results", 4000),
         ("wire_targets:Entries", 4000),
         ("front_targets:Gateway", 3000),
+        ("front_targets:ImageUrls", 3000),
         ("front_targets:BatchInput", 1500),
         ("front_targets:BatchSchema", 500),
         ("front_targets:BatchOutput", 600),

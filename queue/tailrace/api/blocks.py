@@ -159,9 +159,7 @@ def unpack_reasoning(packed: str | None, field: str) -> str:
         raise FieldError(field, "is damaged: send it back as it came") from None
 
 
-def image_part(url: str, field: str) -> Json:
-    if url[:5].lower() != "data:":
-        raise FieldError(field, "must hold the image itself, in base64: a URL or a file is never opened")
+def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 

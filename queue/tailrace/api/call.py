@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from tailrace.api.fields import Count, Fields
+from tailrace.api.image_urls import ImageUrl
 from tailrace.wire.messages import Request, Result
 
 Json = dict[str, Any]
@@ -71,6 +72,8 @@ class Call(ABC):
     def __init__(self, fields: Fields) -> None:
         self.model: str = fields.require("model", str)
         self.priority: int | None = fields.take("priority", Count)
+        # These must be fetched before the requests are sent.
+        self.image_urls: list[ImageUrl] = []
 
     @property
     def requests(self) -> list[Request]:

@@ -6,6 +6,7 @@ from tailrace.api.call import Json
 from tailrace.api.errors import FieldError
 from tailrace.api.fields import Count, Fields, convert
 from tailrace.api.generation import ChunkWriter, GenerationCall
+from tailrace.api.image_urls import check_image_source, find_image_urls, is_data_url
 from tailrace.api.logprobs import chat_logprobs
 from tailrace.api.tools import set_tools, tool_call_id
 from tailrace.api.unparsed_calls import UnparsedCalls
@@ -22,6 +23,7 @@ class ChatCall(GenerationCall):
         if not (messages := fields.require("messages", list[Json])):
             raise FieldError("messages", "is empty")
         request.messages = [parse_message(one, f"messages[{index}]") for index, one in enumerate(messages)]
+        self.image_urls = find_image_urls(request.messages)
         arguments = fields.take("chat_template_kwargs", Json, {})
         for name in ("add_generation_prompt", "continue_final_message"):
             if (value := fields.take(name, bool)) is not None:
@@ -64,13 +66,16 @@ def parse_message(message: Json, field: str) -> Json:
 
 def _check_content_parts(parts: list[Any], field: str) -> None:
     for index, part in enumerate(convert(field, parts, list[Json])):
-        if (kind := part.get("type", "text")) == "image_url":
-            url = image.get("url") if isinstance(image := part.get("image_url"), dict) else image
-            if not isinstance(url, str) or url[:5].lower() != "data:":
-                problem = "must hold the image itself, as data:image/png;base64,...: a URL or path is never"
-                raise FieldError(f"{field}[{index}].image_url", f"{problem} opened")
-        elif kind not in ("text", "refusal"):
-            problem = f"has a part of type '{excerpt(str(kind))}': only text and image_url are supported"
+        if (kind := part.get("type", "text")) in ("image_url", "video_url"):
+            url = source.get("url") if isinstance(source := part.get(kind), dict) else source
+            if kind == "image_url":
+                check_image_source(url, f"{field}[{index}].image_url")
+            elif not is_data_url(url):
+                problem = "must hold the frames, as data:video/jpeg;base64,FRAME,FRAME: a video file is never"
+                advice = 'To give each frame by its URL, send {"type": "video", "video": [URL, URL]}'
+                raise FieldError(f"{field}[{index}].video_url", f"{problem} opened. {advice}")
+        elif kind not in ("text", "refusal", "video"):
+            problem = f"has a part of type '{excerpt(str(kind))}': use text, image_url, video or video_url"
             raise FieldError(field, problem, "unsupported")
 
 

@@ -41,6 +41,7 @@ _STATUSES = {
     "unsupported_media_type": 415,
     "unknown_host": 421,
     "incomplete": 422,
+    "media_unavailable": 424,
     "queue_full": 429,
     "rate_limit_exceeded": 429,
     "too_many_batches": 429,
@@ -50,7 +51,7 @@ _STATUSES = {
     "batches_not_allowed": 503,
 }
 _RETRYABLE_CODES = {"body_timeout", "model_changed", "queue_full", "too_many_batches", "unavailable"}
-_RETRYABLE_CODES |= {"rate_limit_exceeded"}
+_RETRYABLE_CODES |= {"rate_limit_exceeded", "media_unavailable"}
 # A load balancer may pass the next try to a gateway whose storage is right.
 _RETRYABLE_CODES |= {"storage_unavailable", "storage_mismatch"}
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}

@@ -4,6 +4,7 @@ from tailrace.api.call import Json
 from tailrace.api.chat import parse_message
 from tailrace.api.errors import FieldError
 from tailrace.api.fields import Count, Fields
+from tailrace.api.image_urls import ImageUrl, find_image_urls
 from tailrace.api.tools import set_tools
 from tailrace.wire.messages import ReasoningEffort, Request
 
@@ -21,6 +22,7 @@ class TokenizeBody:
             "return_token_strs": fields.take("return_token_strs", bool, False),
         }
         self.request = Request(prompt=prompt)
+        self.image_urls: list[ImageUrl] = []
         if messages is None:
             return
         if self.options["add_special_tokens"]:
@@ -36,6 +38,7 @@ class TokenizeBody:
             mm_processor_kwargs=fields.take("mm_processor_kwargs", Json) or None,
             reasoning_effort=fields.take("reasoning_effort", ReasoningEffort),
         )
+        self.image_urls = find_image_urls(self.request.messages)
         tools, choice = fields.take("tools", list[Json], []), fields.take("tool_choice", str | Json, "auto")
         set_tools(self.request, tools, choice, True)
 

@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 
 from tailrace.batch.destination import Destination
+from tailrace.batch.extra import require
 from tailrace.batch.inputs.columns import TableReader
 from tailrace.batch.inputs.rows import InputOptions
 from tailrace.batch.inputs.sources import common_folder, find_sources
@@ -28,6 +29,8 @@ from tailrace.batch.progress import Progress, note
 from tailrace.batch.revision import RevisionPin
 from tailrace.batch.runner import Runner
 from tailrace.batch.submission import BatchQueue
+from tailrace.media.fetcher import MediaFetcher
+from tailrace.media.options import MediaOptions
 from tailrace.redis_io.keys import QueueKeys
 from tailrace.redis_io.retry import Link, end_tasks
 from tailrace.wire.errors import RedisAccessError, TailraceError
@@ -55,10 +58,14 @@ class Batch:
     max_in_flight: int
     priority: int
     result_ttl: int
+    media: MediaOptions
 
     def __post_init__(self) -> None:
         if self.model is not None and find_spec("torch") is None:
             raise ModuleNotFoundError("a model needs Tailrace's worker extra", name="torch")
+        if self.media.allowed_media_domains:
+            require("httpx2", "--allowed-media-domains")
+            MediaFetcher(self.media)  # A mistake in the list stops the batch before it has begun.
 
     def run_files(self, inputs: Sequence[str], output: str) -> Progress:
         with storage_errors(output), ExitStack() as stack:
@@ -139,6 +146,7 @@ class Batch:
             options=self.reading,
             schema=self.schema,
             image_folder=folder,
+            media=MediaFetcher(self.media),
             priority=self.priority,
             unit=plan.unit,
             entry_fields=queue.entry_fields,

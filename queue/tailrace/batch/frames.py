@@ -8,7 +8,7 @@ import re
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -25,6 +25,7 @@ from tailrace.batch.output import OutputFile
 from tailrace.batch.plan import Plan
 from tailrace.batch.progress import note
 from tailrace.batch.structured_outputs import as_schema, read_schema
+from tailrace.media.options import DEFAULT_MEDIA_OPTIONS, MediaOptions
 from tailrace.redis_io.keys import DEFAULT_NAMESPACE, DEFAULT_QUEUE, QueueKeys
 from tailrace.redis_io.url import DEFAULT_URL
 from tailrace.wire.errors import TailraceError, check_option
@@ -38,7 +39,8 @@ _RESULT_TTL = 7 * 24 * 3600
 _START_OVER = "to start over, delete it or name another journal"
 _FLAG = re.compile(
     r"(?<!\S)--(column|template|image-column|system|raw|embed|dimensions|truncate|max-tokens|temperature|seed"
-    r"|entities|aggregation-strategy|json-schema|model|limit|max-in-flight|priority)(?![\w-])"
+    r"|entities|aggregation-strategy|json-schema|model|limit|max-in-flight|priority"
+    r"|allowed-media-domains|max-media-bytes|media-fetch-seconds)(?![\w-])"
 )
 
 
@@ -68,6 +70,9 @@ def run_batch(
     retry_failed: bool = False,
     max_in_flight: int = 1024,
     priority: int = 100,
+    allowed_media_domains: str | Sequence[str] = (),
+    max_media_bytes: int = DEFAULT_MEDIA_OPTIONS.max_media_bytes,
+    media_fetch_seconds: float = DEFAULT_MEDIA_OPTIONS.media_fetch_seconds,
 ) -> Table:
     """Run each row of a pandas, Polars or Arrow table, and return a table of the same kind with the answers.
 
@@ -104,6 +109,12 @@ def run_batch(
             temperature=temperature,
             seed=seed,
         )
+        hosts = [allowed_media_domains] if isinstance(allowed_media_domains, str) else allowed_media_domains
+        media = MediaOptions(
+            allowed_media_domains=tuple(hosts),
+            max_media_bytes=max_media_bytes,
+            media_fetch_seconds=media_fetch_seconds,
+        )
         with storage_errors(journal or "the temporary folder (TMPDIR)"):
             batch = Batch(
                 reading=reading,
@@ -116,6 +127,7 @@ def run_batch(
                 max_in_flight=max_in_flight,
                 priority=priority,
                 result_ttl=_RESULT_TTL,
+                media=media,
             )
             answered: Table = _in_a_thread(lambda interrupted: _run(batch, table, journal, interrupted))
             return answered

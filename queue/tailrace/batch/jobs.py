@@ -6,17 +6,20 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from tailrace.api.call import Call, Json
 from tailrace.api.endpoints import parse_call
 from tailrace.api.errors import error_response
+from tailrace.api.image_urls import find_image_urls, is_data_url, is_http_url
 from tailrace.batch.inputs.lines import MAX_LINE_LENGTH
 from tailrace.batch.inputs.rows import InputOptions, Row, invalid
 from tailrace.batch.output import OutputRow, Response, row_id
 from tailrace.batch.structured_outputs import has_format
 from tailrace.client.affinity import salted
+from tailrace.media.fetcher import MediaFetcher, Places
 from tailrace.safe_text import excerpt
 from tailrace.wire.errors import RequestError
 from tailrace.wire.messages import Failure, Output, Pooling, Request, Result, Sampling, StructuredOutputs
@@ -32,6 +35,13 @@ _ARGUMENTS = StructuredOutputs(json={"type": "object"})
 _STREAMING_FIELDS = ("stream", "stream_options", "durable")
 
 
+class Unfetched(NamedTuple):
+    """A row's image URLs, and the request that gets the images when they are fetched."""
+
+    places: Places
+    request: Request
+
+
 @dataclass(slots=True)
 class Job:
     """One row in flight. `call` is None if the row is a Tailrace request and not an endpoint's body."""
@@ -45,6 +55,7 @@ class Job:
     affinity: str | None
     is_deterministic: bool  # If so, its results also answer the rows that are identical to it.
     results: dict[str, Result] = field(default_factory=dict)
+    unfetched: Unfetched | None = None  # If set, `requests` has the right id, but must not be sent.
 
 
 @dataclass(kw_only=True)
@@ -53,6 +64,7 @@ class Translator:
     options: InputOptions
     schema: Json | None
     image_folder: Path
+    media: MediaFetcher = field(default_factory=MediaFetcher)
     priority: int
     tenant: str | None = None
     unit: str = "line"
@@ -81,6 +93,13 @@ class Translator:
             except RequestError as error:
                 job.results = dict.fromkeys(job.results, Result(error=Failure(error.code, error.message)))
         return self._answer(job)
+
+    def with_images(self, job: Job) -> Job:
+        """The job to send, once its images are fetched. Raises `RequestError` if that is too large."""
+        assert job.unfetched
+        if job.call:
+            job.call.image_urls = []
+        return self._encode(job, job.call, [job.unfetched.request], job.affinity)
 
     def repeat(self, job: Job, line: int, custom_id: str | None) -> OutputRow:
         """The output row of a row that is identical to a completed job's."""
@@ -158,7 +177,10 @@ class Translator:
         ]
         num_bytes = sum(entry_bytes(request.fields) for request in encoded)
         is_deterministic = all(map(_is_deterministic, call.main_requests if call else requests))
-        return Job(row.line, row.custom_id, call, encoded, num_bytes, constraint, affinity, is_deterministic)
+        job = Job(row.line, row.custom_id, call, encoded, num_bytes, constraint, affinity, is_deterministic)
+        if images := call.image_urls if call else find_image_urls(last.messages):
+            job.unfetched = Unfetched(self.media.check(images), last)  # Only a chat has images.
+        return job
 
     def _served_model(self, line: int, call: Call, result: Result) -> str:
         served = call.requests[0].lora or result.model or call.model
@@ -206,12 +228,17 @@ def _fill_in(settings: Sampling | Pooling, defaults: Json) -> None:
 
 
 def as_data_url(cell: str, folder: Path) -> str:
-    """The image that a cell names. It must be below `folder`, so a table cannot send a user's other files."""
-    if cell[:5].lower() == "data:":
+    """The image that a cell names. A file must be below `folder`, so a table cannot send a user's others.
+
+    An http or https URL stays as it is, and is fetched like any row's.
+    """
+    if is_data_url(cell) or is_http_url(cell):
         return cell
     image = f"the image '{excerpt(cell, 120)}'"
     if "://" in cell:
-        raise invalid(f"{image} is a URL, which is never opened: download it, and give the file's path")
+        raise invalid(
+            f"{image} is a URL other than http or https, which is never opened: give the file's path"
+        )
     try:
         is_file = (folder / cell).is_file()
         if not is_file and "\\" in cell:  # as Windows writes a path

@@ -4,11 +4,14 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 
 import msgspec
 
+from tailrace.batch.image_fetches import ImageFetches
 from tailrace.batch.jobs import Job, Translator
 from tailrace.batch.ordering import Ordering, Placement
 from tailrace.batch.output import Output, OutputRow, line_of
@@ -16,13 +19,14 @@ from tailrace.batch.plan import Plan
 from tailrace.batch.progress import Progress
 from tailrace.batch.revision import RevisionPin
 from tailrace.batch.submission import GROUP_SIZE, BatchQueue, Status, in_groups
-from tailrace.wire.errors import RedisFullError
-from tailrace.wire.messages import Result, Usage
+from tailrace.wire.errors import RedisFullError, RequestError
+from tailrace.wire.messages import Failure, Result, Usage
 from tailrace.wire.requests import EncodedRequest, entry_bytes
 
 _GROUP_BYTES = 2**20  # of the requests that one script call submits
 _WINDOW_BYTES = 64 * 2**20
-_WAIT_MS = 500
+_WAIT_MS, _FETCH_WAIT_MS = 500, 10
+_ROWS_FETCHED_AT_ONCE = 16
 # Planning takes a row with no limit to be this long.
 _ASSUMED_MAX_TOKENS = 256
 # The pause after reconciling with Redis is this many times as long as that took, within these bounds.
@@ -47,6 +51,9 @@ class Runner:
         # Of the ids in flight, these are the ones that Redis may lack, and the ones that may have a result.
         self._unsent: deque[str] = deque()
         self._maybe_finished: deque[str] = deque()
+        # These ids wait for their images. The value is None until the fetch has begun.
+        self._unfetched: dict[str, Future[None] | None] = {}
+        self._fetches = ImageFetches(self.translator.media)
         self._reconcile_at = time.monotonic()
         self._knows_adapters = False
         self._num_workers = 0
@@ -63,22 +70,28 @@ class Runner:
             await asyncio.sleep(_WAIT_MS / 1000)
             await self._read_workers()
         jobs = self._jobs(ordering, sorted(started))
-        while not self.progress.is_complete:
-            self._fill_window(jobs)
-            has_more_to_send = await self._send()
-            if self._in_flight and not self._maybe_finished:
-                wait_ms = 1 if has_more_to_send else _WAIT_MS
-                self._maybe_finished += await self.queue.notified_ids(GROUP_SIZE, wait_ms)
-            await self._collect(ordering)
-            if time.monotonic() >= self._reconcile_at:
-                await self._reconcile()
-            self.progress.show()
+        with closing(self._fetches):
+            while not self.progress.is_complete:
+                await self._step(jobs, ordering)
         while await self._free_what_is_written():
             if not await self.queue.has_worker():
                 return  # The ledger stays for the next run, or expires.
             self.progress.note_once("earlier", "all rows are written; waiting for an earlier run's requests")
             await asyncio.sleep(_WAIT_MS / 1000)
         await self.queue.finish()
+
+    async def _step(self, jobs: Iterator[Job | OutputRow], ordering: Ordering) -> None:
+        self._fill_window(jobs)
+        was_fetching = bool(self._unfetched)
+        failed = await self._fetch_images() if was_fetching else []
+        has_more_to_send = await self._send()
+        if self._in_flight and not self._maybe_finished:
+            wait_ms = 1 if has_more_to_send else _FETCH_WAIT_MS if was_fetching else _WAIT_MS
+            self._maybe_finished += await self.queue.notified_ids(GROUP_SIZE, wait_ms)
+        await self._collect(failed + await self._finished_jobs(), ordering)
+        if time.monotonic() >= self._reconcile_at:
+            await self._reconcile()
+        self.progress.show()
 
     async def _free_what_is_written(self) -> bool:
         """Free what an earlier run left of written rows. True if some requests are still queued.
@@ -121,11 +134,44 @@ class Runner:
         self._window_bytes += job.num_bytes
         for request in job.requests:
             self._in_flight[request.id] = job, request
-            self._unsent.append(request.id)
+            self._enqueue(request.id)
+
+    def _enqueue(self, id: str) -> None:
+        if self._in_flight[id][0].unfetched:
+            self._unfetched.setdefault(id, None)
+        else:
+            self._unsent.append(id)
+
+    def _remove_from_window(self, job: Job) -> None:
+        self._window_requests -= len(job.requests)
+        self._window_bytes -= job.num_bytes
 
     @property
     def _has_room(self) -> bool:
-        return self._window_requests < self.max_in_flight and self._window_bytes < _WINDOW_BYTES
+        fits = self._window_requests < self.max_in_flight and self._window_bytes < _WINDOW_BYTES
+        return fits and len(self._unfetched) < _ROWS_FETCHED_AT_ONCE
+
+    async def _fetch_images(self) -> list[Job]:
+        """Begin and end the fetches of rows. Returns the jobs that have ended because theirs failed."""
+        first = dict(islice(self._unfetched.items(), _ROWS_FETCHED_AT_ONCE))
+        for id, status in (await self.queue.look_up([id for id in first if first[id] is None])).items():
+            if status is Status.MISSING and (unfetched := self._in_flight[id][0].unfetched):
+                self._unfetched[id] = self._fetches.start(unfetched.places)
+            else:  # An earlier run has sent it, with the images that it fetched.
+                del self._unfetched[id]
+                self._maybe_finished.append(id)
+        failed = []
+        for id, fetch in first.items():
+            if fetch and fetch.done():
+                del self._unfetched[id]
+                self._remove_from_window(job := self._in_flight.pop(id)[0])
+                try:
+                    fetch.result()
+                    self._add(self.translator.with_images(job))
+                except RequestError as error:
+                    job.results[id] = Result(error=Failure(error.code, error.message))
+                    failed.append(job)
+        return failed
 
     async def _send(self) -> bool:
         """Submit one group of requests. True if another can follow at once."""
@@ -146,9 +192,8 @@ class Runner:
         self._maybe_finished += (id for id in found if found[id] is Status.FINISHED)
         return bool(self._unsent)
 
-    async def _collect(self, ordering: Ordering) -> None:
+    async def _collect(self, jobs: list[Job], ordering: Ordering) -> None:
         """Write the rows that have ended, and only then free them."""
-        jobs = await self._finished_jobs()
         if jobs and not self._knows_adapters:
             await self._read_workers()
         rows: list[OutputRow] = []
@@ -183,15 +228,15 @@ class Runner:
         for id, result in (await self.queue.results(filter(self._in_flight.get, ids))).items():
             if not await self.pin.accepts(id, result, self.queue):
                 await self.queue.free([id])
-                self._unsent.append(id)
+                self._enqueue(id)
                 continue
             job, _ = self._in_flight.pop(id)
+            self._unfetched.pop(id, None)
             job.results[id] = result
             self.progress.tokens += _tokens_computed(result)
             if len(job.results) == len(job.requests):
                 jobs.append(job)
-                self._window_requests -= len(job.requests)
-                self._window_bytes -= job.num_bytes
+                self._remove_from_window(job)
         return jobs
 
     def _write(self, rows: list[OutputRow]) -> None:
@@ -209,7 +254,7 @@ class Runner:
                 if status is Status.FINISHED:
                     self._maybe_finished.append(id)
                 elif status is Status.MISSING and id not in unsent:
-                    self._unsent.append(id)
+                    self._enqueue(id)
         await self._read_workers()
         self.progress.set_has_worker(await self.queue.has_worker())
         now = time.monotonic()

@@ -12,6 +12,7 @@ from tailrace.batch.inputs.lines import read_text
 from tailrace.batch.inputs.rows import InputOptions
 from tailrace.batch.structured_outputs import read_schema
 from tailrace.cli.options import DEFAULT_QUEUE_OPTIONS, QueueOptions, Switch
+from tailrace.media.options import DEFAULT_MEDIA_OPTIONS, MediaOptions
 from tailrace.wire.errors import TailraceError
 
 _DEFAULT_INPUT_OPTIONS = InputOptions()
@@ -32,6 +33,7 @@ def batch(
     result_ttl: Positive = 7 * 24 * 3600,
     template_file: Annotated[Path | None, Parameter(group="Input")] = None,
     reading: InputOptions = _DEFAULT_INPUT_OPTIONS,
+    media: MediaOptions = DEFAULT_MEDIA_OPTIONS,
     queue: QueueOptions = DEFAULT_QUEUE_OPTIONS,
 ) -> None:
     """Run a table or a file of requests. After Ctrl-C or a kill, the same command goes on where it stopped.
@@ -83,6 +85,7 @@ def batch(
         max_in_flight=max_in_flight,
         priority=priority,
         result_ttl=result_ttl,
+        media=media,
     )
     if batch.run_files([input, *more_inputs], output).failed:
         sys.exit(1)

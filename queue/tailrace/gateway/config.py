@@ -8,6 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from tailrace.logs import LogLevel
+from tailrace.media.options import DEFAULT_MEDIA_OPTIONS, MediaOptions
 from tailrace.redis_io.keys import DEFAULT_NAMESPACE
 from tailrace.redis_io.url import DEFAULT_URL
 from tailrace.wire.errors import TailraceError, check_option
@@ -27,6 +28,7 @@ _RANGES = {
     "storage_quota_bytes": (1, 2**60),
     "file_expiry_seconds": (1, 2**30),
     "response_expiry_seconds": (1, 2**30),
+    "response_quota_bytes": (1, 2**60),
     "max_running_batches": (0, 256),
     "batch_lease_seconds": (0.5, 3600),
 }
@@ -103,6 +105,9 @@ class GatewayOptions:
     response_expiry_seconds: int = 30 * 24 * 3600
     """How long a stored response can be retrieved or continued."""
 
+    response_quota_bytes: int = 50 * 2**30
+    """The most that one tenant's stored responses may take together."""
+
     max_running_batches: int = 4
     """How many batches this gateway runs at once, each in a process. 0 leaves them to other gateways."""
 
@@ -115,6 +120,8 @@ class GatewayOptions:
 
     log_level: LogLevel = "info"
     """At info, each call is logged without its text."""
+
+    media: MediaOptions = DEFAULT_MEDIA_OPTIONS
 
     @property
     def poll_seconds(self) -> float:

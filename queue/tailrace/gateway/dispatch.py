@@ -57,7 +57,7 @@ class Dispatch:
     def __post_init__(self) -> None:
         self._ids = request_ids(self.id, len(self.call.requests))
         self._pacer = _Pacer()
-        self._may_be_queued = self._is_complete = self._has_failed = False
+        self._may_be_queued = self._is_complete = self._has_failed = self._is_admitted = False
         self._writer: StreamWriter | None = None
         self.is_streamed, self.is_durable = self.call.is_streamed, self.call.is_durable
 
@@ -130,9 +130,16 @@ class Dispatch:
             keeps_running = can_resume and not self._has_failed
             await self.meter.settle(self.queue, was_queued=self._may_be_queued, keeps_running=keeps_running)
 
+    async def admit(self) -> None:
+        """Apply the key's limits ahead of `submit`, for a call that has costly work to do first."""
+        await self.meter.begin(self.queue, self.call.requests)
+        self._is_admitted = True
+        await self.queue.admission.check_room(self._ids, self.meter.key)
+
     async def submit(self, result_ttl: int | None = None) -> tuple[list[Request], SubmitOptions]:
         """Returns what it has sent."""
-        await self.meter.begin(self.queue, self.call.requests)
+        if not self._is_admitted:
+            await self.meter.begin(self.queue, self.call.requests)
         result_ttl = result_ttl or (_SHORT_RESULT_TTL if len(self._ids) == 1 else _LONG_RESULT_TTL)
         if self.record is not None:
             result_ttl = self.durable.seconds

@@ -87,6 +87,14 @@ class Admission:
     async def route(self) -> Route:
         return await self._router.route()
 
+    async def check_room(self, request_ids: list[str], key: ApiKey) -> None:
+        """Raises what `submit` would raise now for lack of room, and keeps none."""
+        reservation = Reservation(await self.route(), key, request_ids)
+        await reserve(self._link, [reservation], self._max_queue_length)
+        await release(self._link, [reservation])
+        if reservation.refusal:
+            raise reservation.refusal
+
     async def submit(
         self, requests: dict[str, Request], options: SubmitOptions, key: ApiKey = ANYONE
     ) -> None:

@@ -15,7 +15,8 @@ from tailrace.wire.messages import Request, Result, Sampling, Usage
 _CHARGE = Script("gateway/charge.lua")
 _BYTES_PER_TOKEN = 4
 _USUAL_OUTPUT_TOKENS = 256
-_DATA_URL = re.compile(rb'"data:[\w/+.;=-]*;base64,(?:[\w+/=-]++|\\[nr])*+', re.IGNORECASE)
+# A video's data URL has commas between its frames.
+_DATA_URL = re.compile(rb'"data:[\w/+.;=-]*;base64,(?:[\w+/=,-]++|\\[nr])*+', re.IGNORECASE)
 
 
 class Meter:

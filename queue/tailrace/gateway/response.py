@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import msgspec
 import structlog
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
@@ -32,7 +33,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
-_DISCONNECTED = 499
+_FAILED_DEPENDENCY, _DISCONNECTED = 424, 499
 _ANTHROPIC_PATH = "/v1/messages"
 _BYTES_PER_TURN = 2**17
 
@@ -187,6 +188,22 @@ def _next_block(pieces: Iterator[bytes]) -> bytes:
     return bytes(block)
 
 
+async def while_connected(work: Coroutine[Any, Any, None], receive: Receive, open_calls: OpenCalls) -> None:
+    """Run what comes before a call's response, and end it if the caller leaves or the gateway stops."""
+    task, gone = asyncio.create_task(work), asyncio.create_task(_disconnected(receive))
+    aborted = open_calls.add()
+    try:
+        done, _ = await asyncio.wait((task, gone, aborted), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        aborted.cancel()
+        await end_tasks(task, gone)
+    if task in done:
+        return task.result()
+    if gone in done:
+        raise ClientDisconnect
+    raise RequestError("unavailable", "the gateway is stopping: call again")
+
+
 async def _disconnected(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
@@ -210,6 +227,8 @@ def failure_response(error: Exception, call_id: str, path: str = "") -> tuple[Re
     headers = _ERROR_HEADERS.get(status, {}) | {"x-request-id": call_id}
     if not can_retry(error):
         headers["x-should-retry"] = "false"  # OpenAI's clients otherwise send every 409 and 5xx twice more.
+    elif status == _FAILED_DEPENDENCY:
+        headers["x-should-retry"] = "true"
     if path.startswith(_ANTHROPIC_PATH):
         body, headers["request-id"] = anthropic_error(status, described), call_id
     response = Response(msgspec.json.encode(body), status, headers, "application/json")

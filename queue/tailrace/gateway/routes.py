@@ -29,6 +29,7 @@ from tailrace.gateway.context import ContextMiddleware, context_of
 from tailrace.gateway.dispatch import Dispatch, in_thread
 from tailrace.gateway.durable import DurableStore, EventId, Record, body_digest, request_ids
 from tailrace.gateway.files.routes import FileRoutes
+from tailrace.gateway.images import CallImages
 from tailrace.gateway.limits import limit_call
 from tailrace.gateway.metrics import GatewayMetrics
 from tailrace.gateway.openapi import describe
@@ -58,6 +59,7 @@ class Gateway:
         self._options, self._auth, self._queues = options, auth, queues
         self._started = int(time.time())
         self.durable, self.open_calls = DurableStore(queues, options.durable_seconds), OpenCalls()
+        self._images = images = CallImages(options.media, self.open_calls)
         self._shared = shared = SharedStorage(options, queues)
         self._files, self._batches = Files(shared.storage), Batches(shared.storage)
         self._webhooks = Webhooks(options, shared)
@@ -65,11 +67,11 @@ class Gateway:
         self._stored = stored = Responses(shared.storage)
         self._background = Background(options, queues, shared, stored, self._webhooks)
         self._responses = responses = ResponseRoutes(
-            options, shared, stored, self._background, self.open_calls
+            options, shared, stored, self._background, self.open_calls, images
         )
         files = FileRoutes(self._files, options)
         batches = BatchRoutes(self._batches, self._files, queues, self._scheduler, options)
-        tokenizer, self._metrics = TokenizerRoutes(queues, options.max_body_bytes), GatewayMetrics()
+        tokenizer, self._metrics = TokenizerRoutes(queues, images, options.max_body_bytes), GatewayMetrics()
         self._routed = Starlette(
             routes=[
                 *(self._authenticated("POST", path, self._call) for path in (*ENDPOINTS, *PATH_ALIASES)),
@@ -117,6 +119,7 @@ class Gateway:
     async def aclose(self) -> None:
         """Call this once the background work has ended."""
         await asyncio.gather(self._scheduler.aclose(), self._background.aclose(), self._webhooks.aclose())
+        await self._stored.quota.aclose()
 
     def _with_storage(self, path: str, **handlers: _Handler) -> Route:
         """A route that is refused while the storage is unusable. `handlers` are named by their methods."""
@@ -137,7 +140,7 @@ class Gateway:
                 context.identify(self._auth.key_of(request.headers))
                 return await handler(request, context.key.tenant)
             except ClientDisconnect:
-                return Response(status_code=400)
+                return Response(status_code=499)
             except Exception as error:
                 return _refusal(error, request, route=path, tenant=context.key.tenant)
 
@@ -157,6 +160,7 @@ class Gateway:
             call = await _paced(data, partial(self._parse_json, path, body))
         if isinstance(call, CountTokensCall):
             tokenizer = await tokenizer_for(request, self._queues, call.model)
+            await self._images.fetch(request, call.image_urls)
             return JSONResponse({"input_tokens": await tokenizer.count(call.request, tenant)})
         digest = body_digest(path, body) if call.is_durable else None
         if last_event_id := request.headers.get("last-event-id"):
@@ -165,7 +169,9 @@ class Gateway:
             dispatch = await self._start(call, tenant, digest, request)
             dispatch.prompt_cache_key = body.get("prompt_cache_key")
         if isinstance(call, ResponsesCall):
-            return await self._responses.create(call, dispatch)
+            return await self._responses.create(request, call, dispatch)
+        if call.image_urls and not dispatch.resume_after:  # A stream that is picked up has its images.
+            await self._images.fetch(request, call.image_urls, dispatch)
         return CallResponse(dispatch, self.open_calls, self._options.keep_alive_seconds)
 
     def _parse_json(self, path: str, body: Any) -> Call:

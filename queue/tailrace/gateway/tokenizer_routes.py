@@ -12,6 +12,7 @@ from tailrace.api.tokenization import DetokenizeBody, TokenizeBody
 from tailrace.gateway.bodies import LARGE_BODY_BYTES, decode_body, read_json
 from tailrace.gateway.context import context_of
 from tailrace.gateway.dispatch import in_thread
+from tailrace.gateway.images import CallImages
 from tailrace.gateway.queues import Queues
 from tailrace.gateway.response import json_response
 from tailrace.gateway.tokenizer import RemoteTokenizer
@@ -23,11 +24,13 @@ T = TypeVar("T")
 @dataclass
 class TokenizerRoutes:
     queues: Queues
+    images: CallImages
     max_body_bytes: int
 
     async def tokenize(self, request: Request, tenant: str | None) -> Response:
         body = await self._read(request, TokenizeBody)
         tokenizer = await tokenizer_for(request, self.queues, body.model)
+        await self.images.fetch(request, body.image_urls)
         return json_response(await tokenizer.tokenize(body.request, tenant, **body.options))
 
     async def detokenize(self, request: Request, tenant: str | None) -> Response:

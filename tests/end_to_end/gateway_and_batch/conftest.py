@@ -51,7 +51,8 @@ def workers(site, tiny_model, adapter, ranker, tiny_vision_model, random_whisper
 
 @pytest.fixture(scope="package")
 def gateway(site, workers):
-    with GatewayProcess(site.url, *KEY_FLAGS, f"--max-upload-bytes={MAX_UPLOAD_BYTES}") as gateway:
+    media = "--allowed-media-domains=127.0.0.1", "--media-fetch-seconds=120"
+    with GatewayProcess(site.url, *KEY_FLAGS, *media, f"--max-upload-bytes={MAX_UPLOAD_BYTES}") as gateway:
         yield gateway
 
 

@@ -58,7 +58,7 @@ class MessagesCall(BlockCall):
         request = self.request
         if not (messages := fields.require("messages", list[Message])):
             raise FieldError("messages", "is empty")
-        request.messages = as_messages(fields.take("system", Content, ""), messages)
+        request.messages = as_messages(fields.take("system", Content, ""), messages, self.image_urls)
         self._continue_last_reply(request.messages)
         self.sampling.stop = fields.take("stop_sequences", list[str]) or self.sampling.stop
         request.continuous_usage = self.is_streamed or None  # The first event has the prompt's length.

@@ -8,6 +8,7 @@ from tailrace.api.blocks import chat_content, chat_tool_call, image_part, unpack
 from tailrace.api.call import Json
 from tailrace.api.errors import FieldError
 from tailrace.api.fields import convert
+from tailrace.api.image_urls import ImageUrl, check_image_source, is_http_url
 
 Content = str | list[Json]
 
@@ -38,6 +39,7 @@ class _Source(msgspec.Struct):
     type: str
     media_type: str = ""
     data: str = ""
+    url: str = ""
     content: Content = ""
 
 
@@ -47,8 +49,8 @@ class _Sourced(msgspec.Struct):
     context: str | None = None
 
 
-def as_messages(system: Content, messages: list[Message]) -> list[Json]:
-    """Messages in a row that have one role are one turn, as at Anthropic."""
+def as_messages(system: Content, messages: list[Message], urls: list[ImageUrl]) -> list[Json]:
+    """Messages in a row that have one role are one turn, as at Anthropic. Image URLs are added to `urls`."""
     turns: list[tuple[str, list[tuple[str, Json]]]] = (
         [("system", _placed(system, "system"))] if system else []
     )
@@ -62,9 +64,11 @@ def as_messages(system: Content, messages: list[Message]) -> list[Json]:
             chat.append(_reply(blocks))
             continue
         results = [
-            _tool_result(block, field) for field, block in blocks if block.get("type") == "tool_result"
+            _tool_result(block, field, urls) for field, block in blocks if block.get("type") == "tool_result"
         ]
-        parts = _parts([(field, block) for field, block in blocks if block.get("type") != "tool_result"])
+        parts = _parts(
+            [(field, block) for field, block in blocks if block.get("type") != "tool_result"], urls
+        )
         chat += results + ([{"role": role, "content": chat_content(parts)}] if parts or not results else [])
     return chat
 
@@ -100,16 +104,16 @@ def _reply(blocks: list[tuple[str, Json]]) -> Json:
     return {"role": "assistant", "content": "".join(texts)} | {k: v for k, v in extras.items() if v}
 
 
-def _tool_result(block: Json, field: str) -> Json:
+def _tool_result(block: Json, field: str, urls: list[ImageUrl]) -> Json:
     result = convert(field, block, _ToolResult)
-    parts = _parts(_placed(result.content or [], f"{field}.content"))
+    parts = _parts(_placed(result.content or [], f"{field}.content"), urls)
     content = chat_content(parts)
     if result.is_error:  # No chat template has a place for this flag.
         content = f"Error: {content}" if isinstance(content, str) else [_text("Error:"), *parts]
     return {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
 
 
-def _parts(blocks: list[tuple[str, Json]]) -> list[Json]:
+def _parts(blocks: list[tuple[str, Json]], urls: list[ImageUrl]) -> list[Json]:
     parts = []
     for field, block in blocks:
         match kind := block.get("type"):
@@ -117,20 +121,27 @@ def _parts(blocks: list[tuple[str, Json]]) -> list[Json]:
                 parts.append(_text(convert(f"{field}.text", block.get("text"), str)))
             case "image":
                 source = convert(field, block, _Sourced).source
-                url = f"data:{source.media_type};base64,{source.data}" if source.type == "base64" else ""
-                parts.append(image_part(url, f"{field}.source"))
+                url = (
+                    f"data:{source.media_type};base64,{source.data}"
+                    if source.type == "base64"
+                    else source.url
+                )
+                check_image_source(url, f"{field}.source")
+                parts.append(image_part(url))
+                if is_http_url(url):
+                    urls.append(ImageUrl(f"{field}.source", parts[-1]["image_url"], "url"))
             case "document":
-                parts += _document(block, field)
+                parts += _document(block, field, urls)
             case _:
                 raise unsupported_type(field, kind, "text, image, document or tool_result")
     return parts
 
 
-def _document(block: Json, field: str) -> list[Json]:
+def _document(block: Json, field: str, urls: list[ImageUrl]) -> list[Json]:
     document = convert(field, block, _Sourced)
     if (convert(f"{field}.citations", block.get("citations"), Json | None) or {}).get("enabled"):
         raise FieldError(f"{field}.citations", "is not supported: leave it out", "unsupported")
     if (source := document.source).type not in ("text", "content"):
         raise unsupported_type(f"{field}.source", source.type, "text or content")
     heading = [_text(text) for text in (document.title, document.context) if text]
-    return heading + _parts(_placed(source.data or source.content, f"{field}.source.content"))
+    return heading + _parts(_placed(source.data or source.content, f"{field}.source.content"), urls)

@@ -10,6 +10,7 @@ from tailrace.api.blocks import BlockCall, chat_tool, unsupported_type
 from tailrace.api.call import Json
 from tailrace.api.errors import FieldError
 from tailrace.api.fields import Count, Fields, convert
+from tailrace.api.image_urls import find_image_urls
 from tailrace.api.responses.events import EventWriter
 from tailrace.api.responses.items import as_messages, parse_item
 from tailrace.api.sampling_params import set_response_format
@@ -77,7 +78,9 @@ class ResponsesCall(BlockCall):
             raise FieldError("background", "needs store to be true")
         given = fields.take("input", str | list[Json], [])
         given = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        self.input = [parse_item(item, f"input[{index}]") for index, item in enumerate(given)]
+        self.input = [
+            parse_item(item, f"input[{index}]", self.image_urls) for index, item in enumerate(given)
+        ]
         self._instructions: str | None = fields.take("instructions", str)
         sampling = self.sampling
         sampling.max_tokens = fields.take("max_output_tokens", Count, sampling.max_tokens)
@@ -107,7 +110,7 @@ class ResponsesCall(BlockCall):
             fields.take(name, Any)
 
     def set_input(self, items: list[Json]) -> None:
-        """`items` are the whole conversation, with no references."""
+        """`items` are the whole conversation, with no references. Their images are copied as they are."""
         system = [{"role": "system", "content": self._instructions}] if self._instructions else []
         if not (messages := system + as_messages(items)):
             raise FieldError("input", "is empty")
@@ -122,6 +125,9 @@ class ResponsesCall(BlockCall):
             raise FieldError("input", f"has an item_reference, which {problem}", "unsupported")
         self.is_stored = False
         self.set_input(self.input)
+        # The messages have copies of the items' URLs, in the same order.
+        copies = zip(find_image_urls(self.request.messages), self.image_urls, strict=True)
+        self.image_urls = [copy._replace(field=given.field) for copy, given in copies]
 
     def head(self, call_id: str, created: int) -> Json:
         """The fields of the response that are known before it runs."""

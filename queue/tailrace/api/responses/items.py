@@ -15,6 +15,7 @@ from tailrace.api.blocks import (
 from tailrace.api.call import Json
 from tailrace.api.errors import FieldError
 from tailrace.api.fields import convert
+from tailrace.api.image_urls import ImageUrl, check_image_source, is_http_url
 
 _PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "function_call_output": "fco"}
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24}|[0-9a-f]{48})_i?[0-9]+")
@@ -59,21 +60,24 @@ def output_text(text: str, logprobs: list[Json] | None = None) -> Json:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs or []}
 
 
-def parse_item(given: Json, field: str) -> Json:
-    """The item in the form in which it is listed. Its `id` is None if the caller gave none."""
+def parse_item(given: Json, field: str, urls: list[ImageUrl]) -> Json:
+    """The item in the form in which it is listed. Its `id` is None if the caller gave none.
+
+    The images that it gives by URL are added to `urls`.
+    """
     kind = given.get("type") or ("message" if "role" in given or "id" not in given else "item_reference")
     item: Json = {"id": convert(f"{field}.id", given.get("id"), str | None), "type": kind}
     match kind:
         case "message":
             message = convert(field, given, _Message)
-            content = _parse_content(message.content, f"{field}.content", message.role == "assistant")
+            content = _parse_content(message.content, f"{field}.content", urls, message.role == "assistant")
             item |= {"role": message.role, "content": content}
         case "function_call":
             item |= msgspec.structs.asdict(convert(field, given, _FunctionCall))
         case "function_call_output":
             result = convert(field, given, _FunctionOutput)
             if not isinstance(output := result.output, str):
-                output = _parse_content(output, f"{field}.output", is_reply=False)
+                output = _parse_content(output, f"{field}.output", urls, is_reply=False)
             item |= {"call_id": result.call_id, "output": output}
         case "reasoning":
             reasoning = convert(field, given, _Reasoning)
@@ -89,7 +93,7 @@ def parse_item(given: Json, field: str) -> Json:
     return item | {"status": "completed"}
 
 
-def _parse_content(content: str | list[Json], field: str, is_reply: bool) -> list[Json]:
+def _parse_content(content: str | list[Json], field: str, urls: list[ImageUrl], is_reply: bool) -> list[Json]:
     given: list[Json] = [{"text": content}] if isinstance(content, str) else content
     parts = []
     for index, part in enumerate(given):
@@ -100,8 +104,10 @@ def _parse_content(content: str | list[Json], field: str, is_reply: bool) -> lis
             parts.append(output_text(text) if is_reply else {"type": "input_text", "text": text})
         elif kind == "input_image" and not is_reply:
             url = convert(f"{place}.image_url", part.get("image_url") or "", str)
-            image_part(url, f"{place}.image_url")
+            check_image_source(url, f"{place}.image_url")
             parts.append({"type": "input_image", "image_url": url, "detail": "auto"})
+            if is_http_url(url):
+                urls.append(ImageUrl(f"{place}.image_url", parts[-1], "image_url"))
         else:
             raise unsupported_type(place, kind, "output_text" if is_reply else "input_text or input_image")
     return parts
@@ -147,9 +153,7 @@ def _chat_content(content: str | list[Json]) -> Any:
         return content
     return chat_content(
         [
-            {"type": "text", "text": part["text"]}
-            if "text" in part
-            else image_part(part["image_url"], "input")
+            {"type": "text", "text": part["text"]} if "text" in part else image_part(part["image_url"])
             for part in content
         ]
     )

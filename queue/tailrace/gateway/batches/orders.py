@@ -3,6 +3,7 @@
 import msgspec
 
 from tailrace.logs import LogLevel
+from tailrace.media.options import MediaOptions
 
 
 class Assignment(msgspec.Struct, kw_only=True):
@@ -14,6 +15,7 @@ class Assignment(msgspec.Struct, kw_only=True):
     job_path: str
     storage_quota_bytes: int
     max_logprob_values: int
+    media: MediaOptions
     min_turn_seconds: float
     log_level: LogLevel
 

@@ -34,6 +34,7 @@ from tailrace.gateway.batches.results import Results
 from tailrace.gateway.batches.validation import valid_rows
 from tailrace.gateway.limits import limit_call
 from tailrace.logs import configure_logs
+from tailrace.media.fetcher import MediaFetcher
 from tailrace.processes import die_with_parent
 from tailrace.redis_io.keys import QueueKeys
 from tailrace.redis_io.retry import Link, end_tasks
@@ -184,6 +185,7 @@ class _Turn:
             options=InputOptions(),
             schema=None,
             image_folder=Path(os.devnull),
+            media=MediaFetcher(self._assignment.media),
             priority=_PRIORITY,
             tenant=job.tenant,
             entry_fields=queue.entry_fields,

@@ -216,6 +216,7 @@ class Scheduler:
             job_path=self._batches.job_path(job.tenant, job.id),
             storage_quota_bytes=options.storage_quota_bytes,
             max_logprob_values=options.max_logprob_values,
+            media=options.media,
             min_turn_seconds=2 * options.batch_lease_seconds,
             log_level=options.log_level,
         )

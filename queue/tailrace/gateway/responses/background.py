@@ -94,7 +94,7 @@ class Background:
     async def cancel(self, tenant: str | None, turn: Turn) -> Ending:
         """The ending is stored first, so the response is cancelled even with no worker or no Redis."""
         cancelled = outcome_of(response_of(turn.head, "cancelled"), turn.head)
-        ending = await self._responses.end(tenant, turn.id, cancelled)
+        ending = await self._responses.end(tenant, turn, cancelled)
         with suppress(TailraceError):  # The gateway that follows the request cancels it too.
             await self._cancel_request(turn)
         return ending
@@ -151,7 +151,7 @@ class Background:
         del deltas
         async with self._writes:
             outcome = outcome_of(response or writer.whole(), turn.head)
-            ending = await self._responses.end(tenant, turn.id, outcome)
+            ending = await self._responses.end(tenant, turn, outcome)
         yield ending
 
     async def keep_adopting(self) -> None:

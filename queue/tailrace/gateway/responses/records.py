@@ -3,6 +3,7 @@
 A conversation is one item of the collection, named for its first response, and each response adds a hold and
 a `Turn` with only its own input and output. So storage grows in step with a conversation, and its first turns
 last as long as its latest. A background response's outcome is a second object, which only one writer creates.
+Each object's hold has its size, which counts toward the tenant's quota.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ from tailrace.api.call import Json
 from tailrace.api.errors import FieldError
 from tailrace.api.responses.call import ID_DIGITS
 from tailrace.api.responses.items import response_id_of
+from tailrace.gateway.responses.quota import ResponseQuota
 from tailrace.safe_text import excerpt
 from tailrace.storage.collection import Collection, Hold
 from tailrace.storage.objects import Storage, Versioned, off_loop
@@ -26,6 +28,7 @@ _PREFIX = "resp_"
 _ID = re.compile(f"{_PREFIX}(?:[0-9a-f]{{{ID_DIGITS}}}){{1,2}}")
 # A turn names this many of those before it, so that they can be read together.
 NAMED_ANCESTORS = 16
+_BLOCK_BYTES = 4096  # An object takes whole blocks of a disk.
 
 
 class Turn(Versioned):
@@ -39,6 +42,7 @@ class Turn(Versioned):
     request_id: str
     packs_reasoning: bool
     outcome: Json | None = None
+    num_bytes: int = 0
 
     @property
     def id(self) -> str:
@@ -54,6 +58,7 @@ class Ending(Versioned):
 
     outcome: Json | None
     ended_at: int
+    num_bytes: int = 0
 
 
 def outcome_of(response: Json, head: Json) -> Json:
@@ -68,10 +73,11 @@ def response_not_found(id: str) -> RequestError:
 class Responses:
     def __init__(self, storage: Storage) -> None:
         self.collection, self._storage = Collection(storage, "responses", _PREFIX), storage
+        self.quota = ResponseQuota(self.collection)
 
     async def save(self, tenant: str | None, turn: Turn) -> None:
-        hold = Hold(_conversation_of(turn.id), turn.id[-ID_DIGITS:], turn.expires_at)
-        await off_loop(self.collection.add_hold, tenant, hold)
+        turn.num_bytes = _stored_bytes(turn)
+        await self._add_hold(tenant, _hold_of(turn, turn.num_bytes))
         await off_loop(self._storage.put, self._path(tenant, turn.id), turn)
 
     async def find(self, tenant: str | None, id: str) -> Turn | None:
@@ -87,17 +93,28 @@ class Responses:
     async def ending(self, tenant: str | None, id: str) -> Ending | None:
         return await off_loop(self._storage.load, f"{self._path(tenant, id)}.end", Ending)
 
-    async def end(self, tenant: str | None, id: str, outcome: Json) -> Ending:
+    async def end(self, tenant: str | None, turn: Turn, outcome: Json) -> Ending:
         """Returns the ending that counts, which is the first."""
         ours = Ending(outcome=outcome, ended_at=int(time.time()))
-        is_first = await off_loop(self._storage.create, f"{self._path(tenant, id)}.end", ours)
-        return ours if is_first else await self.ending(tenant, id) or ours
+        ours.num_bytes = _stored_bytes(ours)
+        if not await off_loop(self._storage.create, f"{self._path(tenant, turn.id)}.end", ours):
+            return await self.ending(tenant, turn.id) or ours
+        await self._add_hold(tenant, _hold_of(turn, ours.num_bytes, "-end"))
+        return ours
 
     async def delete(self, tenant: str | None, turn: Turn) -> None:
-        path = self._path(tenant, turn.id)
-        if turn.head["background"]:  # An empty ending keeps a late writer from storing the output again.
+        path, holds = self._path(tenant, turn.id), [_hold_of(turn, turn.num_bytes)]
+        if turn.head["background"]:
+            if ending := await self.ending(tenant, turn.id):
+                holds.append(_hold_of(turn, ending.num_bytes, "-end"))
+            # An empty ending keeps a late writer from storing the output again.
             await off_loop(self._storage.put, f"{path}.end", Ending(outcome=None, ended_at=int(time.time())))
         await off_loop(self._storage.delete, path)
+        await self._add_hold(tenant, _hold_of(turn, 0))  # It leads the sweep to what is left.
+        for hold in holds:
+            if hold.num_bytes:
+                await off_loop(self.collection.remove_hold, tenant, hold)
+                self.quota.add(tenant, -hold.num_bytes)
 
     async def conversation(self, tenant: str | None, last: Turn) -> tuple[list[Turn], str | None]:
         """The turns up to `last`, oldest first. They begin after a deleted one, whose id is returned too."""
@@ -127,6 +144,10 @@ class Responses:
                         raise FieldError("input", f"refers to over {limit} bytes of items", "too_large")
         return found
 
+    async def _add_hold(self, tenant: str | None, hold: Hold) -> None:
+        await off_loop(self.collection.add_hold, tenant, hold)
+        self.quota.add(tenant, hold.num_bytes)
+
     def _load(self, tenant: str | None, id: str) -> Turn | None:
         path = self._path(tenant, id)
         turn = self._storage.load(path, Turn)
@@ -138,6 +159,14 @@ class Responses:
     def _path(self, tenant: str | None, id: str) -> str:
         assert _ID.fullmatch(id)
         return f"{self.collection.folder(tenant, _conversation_of(id))}/{id}"
+
+
+def _stored_bytes(record: Turn | Ending) -> int:
+    return -(-len(msgspec.json.encode(record)) // _BLOCK_BYTES) * _BLOCK_BYTES
+
+
+def _hold_of(turn: Turn, num_bytes: int, suffix: str = "") -> Hold:
+    return Hold(_conversation_of(turn.id), turn.id[-ID_DIGITS:] + suffix, turn.expires_at, num_bytes)
 
 
 def _conversation_of(id: str) -> str:

@@ -19,6 +19,7 @@ from tailrace.api.responses.events import response_of
 from tailrace.api.responses.items import item_id, response_id_of
 from tailrace.gateway.config import GatewayOptions
 from tailrace.gateway.dispatch import Dispatch
+from tailrace.gateway.images import CallImages
 from tailrace.gateway.response import CallResponse, Exchange, OpenCalls, json_response
 from tailrace.gateway.responses.background import WRITES_AT_ONCE, Background
 from tailrace.gateway.responses.records import (
@@ -46,22 +47,28 @@ class ResponseRoutes:
         responses: Responses,
         background: Background,
         open_calls: OpenCalls,
+        images: CallImages,
     ) -> None:
         self._options, self._shared, self._open_calls = options, shared, open_calls
-        self._responses, self._background = responses, background
+        self._responses, self._background, self._images = responses, background, images
         self._writes = asyncio.Semaphore(WRITES_AT_ONCE)
 
-    async def create(self, call: ResponsesCall, dispatch: Dispatch) -> Response:
+    async def create(self, request: Request, call: ResponsesCall, dispatch: Dispatch) -> Response:
         tenant = dispatch.tenant
         with _storage_errors(dispatch.id):
             if call.is_stored or call.previous_id:
                 await self._shared.check()
+            if call.is_stored:
+                await self._responses.quota.check(tenant, self._options.response_quota_bytes)
             earlier = await self._earlier_turns(tenant, call.previous_id)
             history, items = (
                 [i for turn in earlier for i in turn.items],
                 await self._resolve(tenant, call.input),
             )
             call.set_input(history + items)
+            if call.image_urls:  # The items get the images themselves, so a stored turn needs no URL again.
+                await self._images.fetch(request, call.image_urls, dispatch)
+                call.set_input(history + items)
             if not call.is_stored:
                 return self._serve(dispatch)
             head = call.head(dispatch.id, dispatch.created)
