@@ -81,6 +81,7 @@ _MODELS: dict[str, Check] = {
     "models/transformers-path/granite": ("model_checks:decoder", "granite"),
     "models/embed": ("encoder_checks:embed",),
     "models/rerank": ("encoder_checks:rerank",),
+    "models/token-classify": ("encoder_checks:token_classify",),
     "models/whisper": ("media_checks:whisper",),
     "models/smolvlm": ("media_checks:smolvlm",),
     "models/prompt-embeds": ("model_checks:prompt_embeds",),

@@ -1,4 +1,4 @@
-"""Embedding and reranking with BERT, against transformers."""
+"""Embedding, reranking and token classification with BERT, against transformers."""
 
 import random
 from pathlib import Path
@@ -40,6 +40,16 @@ def rerank(bench: Bench) -> Figures:
     return assert_near(model, found, lambda: torch.cat([model(**each).logits for each in inputs]))
 
 
+def token_classify(bench: Bench) -> Figures:
+    """Each token's logits from a model in the shape of BERT base."""
+    auto = "AutoModelForTokenClassification"
+    folder, texts = _bert(bench, auto, (30522, 768, 3072, 12, 12), num_labels=9), _texts(bench)
+    found = _pooled(bench, folder, Request(inputs=texts, pooling=Pooling(normalize=False)))
+    model, tokenizer = load_reference(bench, folder, auto), AutoTokenizer.from_pretrained(folder)
+    inputs = [tokenizer(text, return_tensors="pt").to(bench.device) for text in texts]
+    return assert_near(model, found, lambda: torch.cat([model(**each).logits[0] for each in inputs]))
+
+
 def _pooled(bench: Bench, folder: Path, request: Request) -> Tensor:
     """The engine's result under the default limits on a step, which are far higher for an encoder."""
     [result] = generate(start_engine(bench, folder, max_seqs=None, max_step_tokens=None), [request])
@@ -52,9 +62,9 @@ def _texts(bench: Bench) -> list[str]:
     return ["".join(generator.choices("abcdefgh .,?", k=length)) for length in lengths]
 
 
-def _bert(bench: Bench, auto: str, sizes: tuple[int, ...]) -> Path:
+def _bert(bench: Bench, auto: str, sizes: tuple[int, ...], num_labels: int = 1) -> Path:
     settings: dict[str, Any] = dict(zip(_SIZES, bench.size(sizes, tiny=(320, 32, 48, 1, 2)), strict=True))
-    settings |= {"model_type": "bert", "num_labels": 1}
+    settings |= {"model_type": "bert", "num_labels": num_labels}
 
     def write(folder: Path) -> None:
         save_random_model(bench.device, folder, auto, settings)

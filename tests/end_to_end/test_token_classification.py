@@ -62,6 +62,7 @@ def entities_of(rig, text, *strategy):
     return entities
 
 
+@pytest.mark.slow
 async def test_another_worker_finishes_a_killed_ones_request_with_the_same_bits(rig, redis_url, redis_client):
     texts = [f"{number} {TEXTS[number % len(TEXTS)]}" for number in range(1200)]
     model, queue = rig.checkpoint.folder, RawQueue(redis_client)

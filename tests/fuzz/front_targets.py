@@ -145,7 +145,9 @@ class BatchInput:
             name, text = generator.choice(["in.csv", "in.csv", "in.txt", "in"]), generator.choice(TABLES)
             at = generator.randrange(len(text))
             text = text[:at] + generator.choice(TEXTS) + text[at:]
-            options = generator.choice([{}, {"image_column": "image"}, {"raw": True}, {"embed": True}])
+            options = generator.choice(
+                [{}, {"image_column": "image"}, {"raw": True}, {"embed": True}, {"entities": True}]
+            )
         if generator.random() < 0.3:
             options = options | {"encoding": generator.choice([encoding, *ENCODINGS, "hex", "idna"])}
         data = text.encode(encoding, "surrogatepass" if encoding.startswith("utf") else "replace")

@@ -58,6 +58,7 @@ class Models:
         self._bodies |= {"vision": image_requests(), "speech": speech_requests()}
         self._infos = {"encoder": replace(INFO, generates=False), "vision": INFO}
         self._infos["speech"] = replace(INFO, vocabulary_size=VOCABULARY_OF_WHISPER)
+        self._bodies["tagger"], self._infos["tagger"] = samples.TAGGER_REQUESTS, self._infos["encoder"]
         for name, bodies in self._bodies.items():  # loads all that is lazy, and shows that these are valid
             for body in bodies:
                 self.feed((name, {b"body": as_msgpack(body)} | ENVELOPE))

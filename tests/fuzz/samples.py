@@ -73,6 +73,10 @@ TEXT_REQUESTS = [
     {"query": "a", "documents": ["b", "c"], "task": "score"},
 ]
 ENCODER_REQUESTS = [*TEXT_REQUESTS[-3:], {"inputs": [[5, 6]], "token_type_ids": [[0, 1]]}, {"prompt": "a"}]
+TAGGER_REQUESTS = [
+    {"inputs": ["İ 🙂 e\u0301\r\n", [5, 6]], "task": "token_classify"},
+    {"prompt": "a b c d", "pooling": {"truncate_prompt_tokens": 3, "truncation_side": "left"}},
+]
 SPEECH_REQUESTS = [
     {"audio": wav_file(), "transcription": {"language": "de", "translate": True, "timestamps": True}},
     {"audio": {"samples": tensor([2, 200]), "sample_rate": 44100}, "prompt": "Hello", "sampling": BEAMS},
@@ -93,6 +97,7 @@ RESULTS = [
         "metrics": {"attempts": 1, "worker": "a"},
     },
     {"finished": True, "pooled": tensor([2, 3]), "token_matrix": ["float32", [64], 1], "labels": ["a"]},
+    {"finished": True, "pooled": tensor([2, 3]), "token_offsets": tensor([2, 2], "int32")},
     {"error": {"code": "failed", "message": "a"}, "transcript": {"segments": [{"end": 1.5, "text": "a"}]}},
 ]
 
@@ -131,6 +136,10 @@ OPENAI_CALLS = {
     "/v1/embeddings": [
         {"model": "m", "input": ["a", [5]], "dimensions": 4, "encoding_format": "base64", "normalize": True},
         {"model": "m", "input": "a", "truncate_prompt_tokens": -1, "prompt_name": "query"},
+    ],
+    "/v1/pooling": [
+        {"model": "m", "input": ["a", [5]], "task": "token_classify", "aggregation_strategy": "max"},
+        {"model": "m", "input": "a", "task": "token_embed", "use_activation": False, "dimensions": 4},
     ],
     "/v1/rerank": [{"model": "m", "query": "a", "documents": ["b", {"text": "c"}], "top_n": 1}],
 }

@@ -74,8 +74,9 @@ def test_a_parser(target, count, tmp_path):
 @pytest.mark.slow
 def test_requests_to_each_kind_of_model(tiny_model, tmp_path):
     save_random(tmp_path / "encoder", "BertModel")
+    save_random(tmp_path / "tagger", "BertForTokenClassification")
     save_random_smolvlm(tmp_path / "vision")
-    models = {name: str(tmp_path / name) for name in ("encoder", "vision")}
+    models = {name: str(tmp_path / name) for name in ("encoder", "tagger", "vision")}
     models |= {"decoder": tiny_model, "speech": resolve(WHISPER).folder}
     (tmp_path / "models.json").write_text(json.dumps(models))
     assert_survives("model_targets:Models", tmp_path, 2000)

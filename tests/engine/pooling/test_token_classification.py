@@ -57,8 +57,11 @@ def test_scores_match_transformers_and_keep_their_bits_in_a_crowd(tmp_path, fami
         crowd = rig.run([Request(inputs=random_inputs(9, 60)), Request(inputs=inputs)])[1]
         assert np.array_equal(np.concatenate(alone), result.pooled)
         assert np.array_equal(crowd.pooled, result.pooled)
+    if family == "Llama":
+        assert np.array_equal(pool(rig, rig.core(max_step_tokens=24), inputs=inputs).pooled, result.pooled)
 
 
+@pytest.mark.slow
 @quiet_interpreter
 def test_scores_on_triton_match_transformers(tagger):
     (rig, model), inputs = tagger, random_inputs(3, 20)

@@ -183,6 +183,13 @@ def test_an_encoder_at_every_number_of_inputs(gpu, tmp_path, deterministic):
 
 
 @pytest.mark.usefixtures("few_graphs")
+@pytest.mark.parametrize("family", ["Bert", "GPT2"])
+def test_a_token_classifier(gpu, tmp_path, family):
+    save_random(tmp_path, f"{family}ForTokenClassification", num_hidden_layers=1)
+    serve(gpu, start(gpu, tmp_path), [Request(inputs=["The fox", *random_inputs(5, 40)])])
+
+
+@pytest.mark.usefixtures("few_graphs")
 def test_images(gpu, tmp_path):
     engine = start(gpu, images.save_random_smolvlm(tmp_path))
     serve(gpu, engine, [images.look("What?", images.noise(seed, 70 * seed)) for seed in (1, 2)])
