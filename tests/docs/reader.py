@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -149,11 +150,13 @@ class Reader(ExitStack):
 
         command = [sys.executable, "-P", Path(__file__).with_name("interpreter.py")]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen(command, cwd=self._folder, env=self._environment, **pipes) as process:
+        with subprocess.Popen(
+            command, cwd=self._folder, env=self._environment, start_new_session=True, **pipes
+        ) as process:
             try:
                 yield run
             finally:
-                process.kill()
+                os.killpg(process.pid, signal.SIGKILL)  # A page may have started processes of its own.
 
 
 def _is_server_line(line):
