@@ -371,7 +371,10 @@ class Consumer:
             info=msgspec.json.encode(msgspec.structs.replace(worker, revision=revision, digest=digest)),
             lifetime_ms=lifetime_ms,
         ):
-            other = decode_worker(reply)
+            if (other := decode_worker(reply)) is None:
+                raise TailraceError(
+                    f"queue '{self.keys.queue}' has a newer worker's record: upgrade this worker"
+                )
             raise TailraceError(
                 f"queue '{self.keys.queue}' serves {other.model} at revision {other.revision} (worker "
                 f"{other.name}), not {worker.model} at revision {worker.revision}: use another --queue, or "

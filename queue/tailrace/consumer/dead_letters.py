@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from tailrace.consumer.inspection import DeadLetter, is_unfinished
+from tailrace.consumer.inspection import DEAD_LETTER_VERSION, DeadLetter, is_unfinished
 from tailrace.redis_io.keys import QueueKeys
 from tailrace.redis_io.streams import (
     UNSUBMITTED_BLOB_SECONDS,
@@ -66,6 +66,8 @@ def payload_of(fields: StoredFields) -> bytes:
 
 
 async def read_payload(redis: Any, keys: QueueKeys, letter: DeadLetter) -> StoredFields | None:
+    if letter.v > DEAD_LETTER_VERSION:
+        raise TailraceError(f"dead entry {letter.dead_id} has version {letter.v}: it needs a newer Tailrace")
     payload = await redis.get(keys.dead_payload(letter.dead_id))
     return msgspec.msgpack.decode(payload, type=StoredFields) if payload else None
 

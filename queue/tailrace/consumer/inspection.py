@@ -8,6 +8,8 @@ from tailrace.control.status import now_ms
 from tailrace.redis_io.keys import QueueKeys
 from tailrace.redis_io.streams import last_indexed_id, scan_entries, scan_request_ids
 
+DEAD_LETTER_VERSION = 1
+
 
 class RequestStatus(msgspec.Struct, kw_only=True, omit_defaults=True):
     id: str
@@ -21,12 +23,13 @@ class RequestStatus(msgspec.Struct, kw_only=True, omit_defaults=True):
     reason: str | None = None  # the message of the error that ended the request
 
 
-class DeadLetter(msgspec.Struct, kw_only=True):
+class DeadLetter(msgspec.Struct, kw_only=True, omit_defaults=True):
     dead_id: str
     id: str  # empty if the entry had no usable id
     entry_id: str
     reason: str
     excerpt: str
+    v: int = DEAD_LETTER_VERSION  # of the entry and of its payload
 
 
 async def locate(redis: Any, keys: QueueKeys, request_id: str) -> RequestStatus:
@@ -68,6 +71,7 @@ async def read_dead(redis: Any, keys: QueueKeys) -> list[DeadLetter]:
     return [
         DeadLetter(
             dead_id=dead_id.decode(),
+            v=int(version) if (version := fields.get(b"v", b"")).isdigit() else DEAD_LETTER_VERSION,
             **{name: fields.get(stored, b"").decode(errors="replace") for name, stored in names.items()},
         )
         async for dead_id, fields in scan_entries(redis, keys.dead)

@@ -11,12 +11,17 @@ from tailrace.redis_io.streams import first_unindexed_ms
 
 # Finding the oldest request costs a round trip for each priority in use.
 _MAX_PRIORITIES = 32
+_RECORD_VERSION = 1
+
+
+class _Versioned(msgspec.Struct):
+    v: int = _RECORD_VERSION
 
 
 class WorkerInfo(msgspec.Struct, kw_only=True):
     """A worker's heartbeat record, which it writes about once a second."""
 
-    v: int = 1
+    v: int = _RECORD_VERSION
     name: str
     model: str
     revision: str
@@ -37,7 +42,10 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     digest: str = ""  # only in the stored record: the part of a folder's revision after the plus sign
 
 
-def decode_worker(record: bytes) -> WorkerInfo:
+def decode_worker(record: bytes) -> WorkerInfo | None:
+    """None for a record of a later version."""
+    if msgspec.json.decode(record, type=_Versioned).v > _RECORD_VERSION:
+        return None
     worker = msgspec.json.decode(record, type=WorkerInfo)
     if worker.digest:
         worker.revision, worker.digest = f"{worker.revision}+{worker.digest}", ""
@@ -49,7 +57,7 @@ async def live_workers(redis: Any, *shards: QueueKeys) -> list[WorkerInfo]:
     now = await now_ms(redis)
     records = [record.partition(b" ") for shard in shards for record in await redis.hvals(shard.workers)]
     workers = [decode_worker(info) for expires_at, _, info in records if int(expires_at) > now]
-    return sorted(workers, key=lambda worker: worker.name)
+    return sorted(filter(None, workers), key=lambda worker: worker.name)
 
 
 def each_worker_once(by_shard: Iterable[list[WorkerInfo]]) -> list[WorkerInfo]:

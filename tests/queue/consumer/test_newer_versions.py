@@ -3,8 +3,12 @@
 import msgspec
 import pytest
 
+from tailrace import TailraceError
 from tailrace.consumer import Capacity, Commit
-from tailrace.consumer.inspection import locate
+from tailrace.consumer.dead_letters import purge_dead, retry_dead
+from tailrace.consumer.inspection import locate, read_dead
+from tailrace.control.status import live_workers
+from tailrace.routing.routes import read_route
 from tailrace_engine.frontend.progress import Progress
 from tests.support.consumers import BODY, ids, tokens
 from tests.support.raw_queue import KEYS, joined
@@ -107,3 +111,22 @@ async def test_progress_under_newer_input_rules_is_left_for_a_newer_worker(queue
         assert await one.take() == []
     assert (await locate(queue.redis, KEYS, "r")).needs_newer_worker
     assert await queue.dead() == []
+
+
+async def test_a_newer_dead_letter_is_listed_and_left_whole(queue):
+    dead_id = (await queue.redis.xadd(KEYS.dead, {"v": 2, "id": "r"})).decode()
+    await queue.redis.set(KEYS.dead_payload(dead_id), "another form")
+    [letter] = await read_dead(queue.redis, KEYS)
+    with pytest.raises(TailraceError, match="has version 2"):
+        await retry_dead(queue.redis, KEYS, letter, "again", await read_route(queue.redis, KEYS))
+    with pytest.raises(TailraceError, match="has version 2"):
+        await purge_dead(queue.redis, KEYS, letter)
+    assert await queue.redis.exists(KEYS.dead_payload(dead_id))
+
+
+async def test_a_newer_workers_record_hides_no_other(queue, one):
+    await one.announce(one.info)
+    await queue.redis.hset(KEYS.workers, "newer", f'{2**45} {{"v": 2, "name": ["another", "form"]}}')
+    assert await live_workers(queue.redis, KEYS) == [one.info]
+    with pytest.raises(TailraceError, match="a newer worker's record"):
+        await one.check(one.info)
