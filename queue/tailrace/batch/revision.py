@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
 from tailrace.batch.submission import BatchQueue
 from tailrace.safe_text import excerpt
@@ -20,6 +21,11 @@ class Revision(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{excerpt(self.model, 200)} at revision {excerpt(self.revision, 200)}"
+
+    def matches(self, revision: str) -> bool:
+        """A folder's revision ends in `+DIGEST`, which the results of release 0.1.0 lack."""
+        (own, own_digest), (other, other_digest) = (r.partition("+")[::2] for r in (self.revision, revision))
+        return own == other and (own_digest == other_digest or not (own_digest and other_digest))
 
 
 class ModelChangedError(TailraceError):
@@ -49,7 +55,11 @@ class RevisionPin:
 
         Raises `ModelChangedError` if the queue's live workers have another revision.
         """
-        if not result.revision or (self.pinned and self.pinned.revision == result.revision):
+        if not result.revision:
+            return True
+        if self.pinned and self.pinned.matches(result.revision):
+            if len(result.revision) > len(self.pinned.revision):  # From now on, the digest must match too.
+                self._pin(replace(self.pinned, revision=result.revision))
             return True
         if result.error and not self.pinned:  # A batch that was given the wrong model is not held to it.
             return True
@@ -65,7 +75,7 @@ class RevisionPin:
                 self.on_alias_moved(found)
             return True
         for worker in await queue.workers():
-            if worker.revision != self.pinned.revision:
+            if not self.pinned.matches(worker.revision):
                 raise ModelChangedError(self.pinned, Revision(worker.model, worker.revision, names[0]))
         return False
 

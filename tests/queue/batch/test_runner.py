@@ -154,6 +154,24 @@ async def test_a_result_that_another_revision_left_is_computed_again(make_runner
     assert first.pin.pinned.revision.encode() in bytes(second.output[0].response.body)
 
 
+@pytest.mark.parametrize("is_pinned", [False, True])
+async def test_a_folders_revision_without_its_digest_is_the_same_model(make_runner, redis_client, is_pinned):
+    """Release 0.1.0 has left the first row's result, and a worker of today answers the second."""
+    first = make_runner(token_rows(1))
+    await first.run()
+    whole, id = first.pin.pinned, first.output[0].id
+    sampled = Revision(whole.model, whole.revision.partition("+")[0], QUEUE)
+    left = {"finished": True, "revision": sampled.revision, "outputs": [{"token_ids": [9]}]}
+    await redis_client.hset(KEYS.batch(RUN), id, "1-1")
+    await redis_client.hset(KEYS.state(id), "status", "finished")
+    await redis_client.xadd(KEYS.results(id), {"json": json.dumps(left)})
+    second = make_runner(token_rows(2), pin=RevisionPin(whole if is_pinned else sampled))
+    await second.run()
+    assert sorted(map(tokens_in, second.output), key=len) == [[9], expected_tokens([4, 4], 3)]
+    assert second.pin.pinned == whole != sampled
+    assert not whole.matches(f"{sampled.revision}+{'0' * 32}")
+
+
 async def num_requests_added(client):
     return (await client.xinfo_stream(KEYS.requests))["entries-added"]
 
