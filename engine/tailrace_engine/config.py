@@ -80,12 +80,14 @@ class EngineConfig:
     """Replay small steps, padded to fixed sizes, as CUDA graphs. Unset is on for a GPU. A CPU only pads."""
     ngram_speculation: bool | None = None
     """Draft tokens from repeats in the context. The output is unchanged. Unset is on for a CPU."""
+    mtp_speculation: bool = False
+    """Draft tokens with the model's own multi-token prediction layer. The output is unchanged."""
     draft_model: str | None = None
-    """Draft tokens with this smaller model, which must have the same tokenizer. The output is unchanged."""
+    """Draft with this EAGLE-3 head, or smaller model of the same tokenizer. The output is unchanged."""
     draft_revision: str | None = None
     """A branch, tag or commit of the draft model."""
-    draft_kv_cache_tokens: int = 16384
-    """Size of the draft model's KV cache. Sequences that do not fit go without drafts."""
+    draft_kv_cache_tokens: int | None = None
+    """Size of the KV cache that drafts. Unset is 16,384 for a draft model and 65,536 for a head."""
     speculative_tokens: int = 15
     """The most tokens to draft for one sequence in one step, up to 63."""
     speculation_backoff: bool = True
@@ -139,8 +141,10 @@ class EngineConfig:
         self._check_ranges()
         if len(self.lora_sources) < len(self.lora) or not all(self.lora_sources.values()):
             raise TailraceError(f"each --lora must be NAME=SOURCE, with a name of its own, not {self.lora}")
-        if self.ngram_speculation and self.draft_model is not None:
-            raise TailraceError("--ngram-speculation and --draft-model are two ways to draft: give only one")
+        if sum([bool(self.ngram_speculation), self.mtp_speculation, self.draft_model is not None]) > 1:
+            raise TailraceError(
+                "--ngram-speculation, --mtp-speculation and --draft-model are ways to draft: give only one"
+            )
         if self.kv_host_bytes is not None and self.kv_transport is not None:
             raise TailraceError("--kv-host-bytes and --kv-redis are two places to keep KV: give only one")
         if self.has_kv_store and not self.prefix_caching:

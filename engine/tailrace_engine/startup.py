@@ -43,6 +43,7 @@ def start_core(
 ) -> EngineCore:
     # A draft model is loaded first, because the target's KV cache takes the memory that is left.
     proposer = proposer or start_proposer(checkpoint, config)
+    runner = runner or (proposer.target if proposer else None)
     core = EngineCore(checkpoint, config, runner or _start_runner(checkpoint, config))
     enable_pooling(core, checkpoint)
     if proposer := proposer or default_proposer(core.info, config):

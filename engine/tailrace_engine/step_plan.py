@@ -1,7 +1,7 @@
 """What the scheduler asks of the model runner for one step, and what comes back."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 import msgspec
 
@@ -15,9 +15,6 @@ from tailrace_engine.messages import (
     States,
     TokenLogprobs,
 )
-
-FINAL_STATES = -1
-"""In `StepPlan.state_layers`, the states after the model's final norm."""
 
 
 class NewRow(Attachments):
@@ -57,7 +54,6 @@ class StepPlan(Attachments, msgspec.Struct):
     new_tokens: list[tuple[int, int, int]] = []  # row, position, and a token that the host supplies
     blocks: BlockChanges = msgspec.field(default_factory=BlockChanges)
     token_masks: dict[int, bytes] = {}  # by sample number, one bit for each token that is allowed
-    state_layers: tuple[int, ...] = ()  # the layers whose output a draft proposer reads
 
 
 class StepResult(Attachments, msgspec.Struct):
@@ -70,7 +66,6 @@ class StepResult(Attachments, msgspec.Struct):
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
     states: dict[int, States] = {}
 
-    layer_states: dict[int, Any] = {}  # for each of `state_layers`, `[tokens, hidden]` on the device
     forward_seconds: float = 0.0
     execute_seconds: float = 0.0
 

@@ -156,7 +156,7 @@ def test_an_engine_refuses_to_start_on_a_wrong_kernel(tiny_model, tmp_path, monk
 def faults_of(kernels, folder, *, batch_invariant=False):
     """At the check's full sizes, which plain torch is quick enough for."""
     with self_check.Recorder(kernels) as recorder:
-        kernel_check._run_trial_step(load_model(Path(folder), kernels, 64), kernels)
+        kernel_check.run_trial_step(load_model(Path(folder), kernels, 64), kernels)
     assert not any(map(callable, vars(kernels).values()))
     cases = [*recorder.cases, self_check.Sample(5000), self_check.TopLogprobs(5000, 5)]
     cases += self_check.ProcessLogits(5000), self_check.LoraProduct(64, (32, 8))

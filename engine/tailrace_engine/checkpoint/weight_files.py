@@ -55,12 +55,12 @@ class UnreadTensor(NamedTuple):
 class WeightFiles:
     """Each tensor can be taken once. `unread` has the names of those that are left."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, prefer_index: bool = False) -> None:
         self._folder, self._reader = folder, TensorReader()
         self._quantization = read_quantization(folder)
         self._packed: dict[str, str] = {}  # the stored name of each weight whose codes have their own
         single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-        if single.exists():
+        if single.exists() and not (prefer_index and index.exists()):
             paths = {single}
         elif index.exists():
             with reading(index):
@@ -88,6 +88,13 @@ class WeightFiles:
         weight, scheme = self._claim_quantized(name)
         self._check_shape(name, scheme.shape(weight), shape)
         return _read_quantized(weight, scheme, shard)
+
+    def take_integers(self, name: str, *shape: int) -> Tensor:
+        stored = self._claim(name)
+        self._check_shape(name, stored.shape, shape)
+        if stored.dtype not in (torch.int32, torch.int64):
+            raise TailraceError(f"{name} in {stored.path} is {stored.dtype}, and must be int32 or int64")
+        return self._reader.read(stored).long()
 
     def take_stack(
         self, name: str, count: int, rows: int, columns: int, transposed: bool = False

@@ -46,7 +46,20 @@ class RecurrentSpec(msgspec.Struct, frozen=True, tag=True):
     floats: int
 
 
-KVSpec = FullAttentionSpec | SlidingWindowSpec | CrossAttentionSpec | LatentAttentionSpec | RecurrentSpec
+class HiddenStateSpec(msgspec.Struct, frozen=True, tag=True):
+    """The model keeps a hidden state of every position, which a draft head reads."""
+
+    size: int
+
+
+KVSpec = (
+    HiddenStateSpec
+    | FullAttentionSpec
+    | SlidingWindowSpec
+    | CrossAttentionSpec
+    | LatentAttentionSpec
+    | RecurrentSpec
+)
 
 
 class KVGroup(NamedTuple):
@@ -97,4 +110,4 @@ def _reach(spec: KVSpec) -> float:
     """How many of a sequence's positions a layer keeps."""
     if isinstance(spec, SlidingWindowSpec):
         return spec.window
-    return math.inf if isinstance(spec, FullAttentionSpec | LatentAttentionSpec) else 0
+    return math.inf if isinstance(spec, FullAttentionSpec | LatentAttentionSpec | HiddenStateSpec) else 0

@@ -32,8 +32,6 @@ class ForwardContext:
     position_deltas: Tensor | None = None
     cos_sin: Tensor | None = None
     lora: Lora | None = None  # set if any token of the step has an adapter
-    # For each key, the model stores that layer's output for every token, `[tokens, hidden]`.
-    layer_states: dict[int, Tensor | None] = field(default_factory=dict)
     stores_only: bool = False  # No output is wanted, so attention layers stop once they have stored their KV.
 
     def with_embeddings(self, x: Tensor) -> Tensor:

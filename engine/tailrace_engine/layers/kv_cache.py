@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tailrace_engine.kv_cache.specs import (
     FullAttentionSpec,
+    HiddenStateSpec,
     KVGroup,
     KVSpec,
     LatentAttentionSpec,
@@ -50,6 +52,9 @@ def allocate_caches(
             return kernels.recurrent.allocate(layers, count, spec.floats)
         if isinstance(spec, LatentAttentionSpec):
             return kernels.latent.allocate(layers, count, spec.latent_size, spec.rotary_size)
+        if isinstance(spec, HiddenStateSpec):
+            shape = layers, count, kernels.block_size * spec.size
+            return torch.empty(shape, dtype=kernels.dtype, device=kernels.device)
         return kernels.allocate_kv(layers, count, spec.kv_heads, spec.head_size, spec.value_size, exact=exact)
 
     return [allocate(*group, count) for group, count in zip(groups, blocks, strict=True)]

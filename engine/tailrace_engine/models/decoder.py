@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from tailrace.wire.errors import TailraceError
 from tailrace_engine.kv_cache.specs import RecurrentSpec
 from tailrace_engine.layers.attention import select_queries
 from tailrace_engine.layers.context import ForwardContext
@@ -113,9 +112,7 @@ class Decoder(Model):
         self, x: Tensor, residual: Tensor, context: ForwardContext, wanted: Tensor | None
     ) -> Tensor:
         """The final states of the `wanted` tokens, or of all. A pipeline stage gives its last `x` instead."""
-        if context.layer_states and (unknown := context.layer_states.keys() - self._own_layers):
-            raise TailraceError(f"the model has {self._num_layers} layers, and so no layer {min(unknown)}")
-        if context.lora or context.layer_states:  # Both need every token, in its place, in every layer.
+        if context.lora:  # An adapter needs every token, in its place, in every layer.
             x = self._run(x, residual, context)
         elif context.batches[0].max_query_length == 1 and context.cos_sin is None:
             extras = [*(context.states or ()), *context.token_inputs]
@@ -146,10 +143,10 @@ class Decoder(Model):
         few_are_kept = kept is not None and len(kept) <= min(len(context.batches[0].rows), len(x) - 1)
         later = self.kv_sharing_layers if few_are_kept else 0
         plain = 0  # So many first layers only call kernels.
-        if not (context.lora or context.layer_states or self._shard.tp_size > 1):
+        if not (context.lora or self._shard.tp_size > 1):
             plain = len(self.layers) if kept is None else len(self.layers) - 1 - later
             x = self.kernels.deferred(partial(_run_whole, self.layers[:plain], x, residual, context))
-        for number, layer in enumerate(self.layers[plain:], self._own_layers.start + plain):
+        for layer in self.layers[plain:]:
             if kept is None or layer is not self.layers[-1 - later]:
                 x = layer.attend(x, residual, context)
             elif len(kept):
@@ -163,8 +160,6 @@ class Decoder(Model):
                 layer.attend(x, residual, replace(context, stores_only=True))
                 return residual[:0]
             x = layer.feed_forward(x, residual, context)
-            if number in context.layer_states:
-                context.layer_states[number] = x + residual
         return self.final_norm.add_forward(x, residual) if self._shard.stages == 1 else x
 
     def _find_body(self, names: set[str]) -> str:

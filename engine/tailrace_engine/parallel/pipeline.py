@@ -7,7 +7,6 @@ are held once and tokens are sampled in the scheduler's process.
 import torch
 from torch import Tensor
 
-from tailrace.wire.errors import TailraceError
 from tailrace_engine.layers.context import ForwardContext
 from tailrace_engine.models.decoder import Decoder
 from tailrace_engine.models.model import Model
@@ -65,10 +64,6 @@ class PipelineHead(Model):
         self.kv_groups = [group._replace(num_layers=0) for group in decoder.kv_groups]
 
     def forward(self, token_ids: Tensor, context: ForwardContext, wanted: Tensor) -> Tensor:
-        if context.layer_states:
-            raise TailraceError(
-                "with --pipeline-parallel, a model gives only its final states, not a layer's"
-            )
         x, residual = (each.index_select(0, wanted) for each in self.received)
         return self._decoder.final_norm.add_forward(x, residual)
 

@@ -130,4 +130,4 @@ def _without_outputs(plan: StepPlan) -> StepPlan:
     """A stage's layers only compute. The head samples, scores prompts and returns hidden states."""
     rows = [replace(new, params=GREEDY, prompt_logprobs_from=None, state_range=None) for new in plan.new_rows]
     spans = [replace(span, samples=False) for span in plan.spans]
-    return replace(plan, new_rows=rows, spans=spans, state_layers=())
+    return replace(plan, new_rows=rows, spans=spans)

@@ -122,7 +122,7 @@ class StepGraphs:
 
     def run(self, queries: Queries, context: ForwardContext) -> Tensor | None:
         """Each token's final state, good until the next run. None if no graph holds such a step."""
-        if context.embeddings or context.layer_states or context.cos_sin is not None:
+        if context.embeddings or context.cos_sin is not None:
             return None
         rows, tokens, variant = queries.rows, int(queries.counts.sum()), self._variants.index(context.lora)
         only_decodes = not variant and len(rows) == tokens <= self._decode[-1].tokens

@@ -37,7 +37,7 @@ class KernelCheck:
             return load_model()
         with self_check.Recorder(self._kernels) as recorder:
             model = load_model()
-            _run_trial_step(model, self._kernels)
+            run_trial_step(model, self._kernels)
         self._cases = recorder.cases
         if not isinstance(model, Bert):
             shapes = {
@@ -70,7 +70,7 @@ class KernelCheck:
             )
 
 
-def _run_trial_step(model: Model | Bert, kernels: Kernels) -> None:
+def run_trial_step(model: Model | Bert, kernels: Kernels) -> None:
     """One token through every part of a model. All ranks of a stage run it at the same point."""
     if isinstance(model, Bert):
         model.forward([[0]], [None])

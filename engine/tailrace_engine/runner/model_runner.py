@@ -19,20 +19,21 @@ from tailrace_engine.runner.cuda_graphs import StepGraphs
 from tailrace_engine.runner.extensions import Extension, lora_variants
 from tailrace_engine.runner.input_batch import BatchShape, InputBatch, Queries, queries_of
 from tailrace_engine.sampling.sampler import LOGIT_ROWS_AT_ONCE, LogitsHook, Sampler
-from tailrace_engine.step_plan import FINAL_STATES, NewRow, StepPlan, StepResult
+from tailrace_engine.step_plan import NewRow, StepPlan, StepResult
 from tailrace_kernels.interface import Kernels
 from tailrace_kernels.staging import DeviceEvent, Int32s, upload
 
 _NOTHING = hidden_states.Selection([], [])
 
 
-class _Computed(NamedTuple):
+class Computed(NamedTuple):
     forwarded: DeviceEvent  # It marks the end of the forward pass, before sampling starts.
     read_states: Callable[[], dict[int, States]]
-    layer_states: dict[int, Tensor | None]
 
 
 class ModelRunner:
+    batch_class = InputBatch
+
     def __init__(
         self,
         model: Model,
@@ -50,7 +51,7 @@ class ModelRunner:
             cache[:, NULL_BLOCK].zero_()
         self.kv = self.caches[info.cache_shape.main_group]
         self.transfers: Transfers | None = None
-        self._batch = InputBatch(info, self._device)
+        self._batch = self.batch_class(info, self._device)
         self._mover = BlockMover(kernels, self.caches)
         self._sampler = Sampler(kernels, self._batch.tokens, info.vocabulary_size, logits_hook)
         self._graphs = None
@@ -75,13 +76,13 @@ class ModelRunner:
         self._batch.update(plan)
         for new in plan.new_rows:
             self._set_row(new)
-        computed = self._compute(plan) if plan.spans else _Computed(started, dict, {})
+        computed = self._compute(plan) if plan.spans else Computed(started, dict)
         read_samples, finished = self._sampler.take(), DeviceEvent(self._device)
 
         def wait() -> StepResult:
             execute_seconds = finished.seconds_since(started)
             result = read_samples()
-            result.states, result.layer_states = computed.read_states(), computed.layer_states
+            result.states = computed.read_states()
             result.forward_seconds = computed.forwarded.seconds_since(started)
             result.execute_seconds = execute_seconds
             return result
@@ -102,11 +103,9 @@ class ModelRunner:
                 extension.set_row(new, self.caches)
         (self._extended_rows.add if is_extended else self._extended_rows.discard)(new.row)
 
-    def _compute(self, plan: StepPlan) -> _Computed:
+    def _compute(self, plan: StepPlan) -> Computed:
         """Run the model, and then the sampler."""
-        spans = plan.spans
-        layers = [layer for layer in plan.state_layers if layer != FINAL_STATES]
-        context = ForwardContext(self.caches, layer_states=dict.fromkeys(layers))
+        spans, context = plan.spans, ForwardContext(self.caches)
         if self._extended_rows:
             for extension in self.extensions:
                 extension.prepare(spans, context)
@@ -116,15 +115,12 @@ class ModelRunner:
         to_sample = queries.counts.cumsum()[sampled] - 1
         to_score = hidden_states.select(self._scored_positions, spans) if self._scored_positions else _NOTHING
         to_read = hidden_states.select(self._state_positions, spans) if self._state_positions else _NOTHING
-        to_keep = list(range(queries.counts.sum())) if FINAL_STATES in plan.state_layers else []
-        others = to_score.indices + to_read.indices + to_keep
+        others = to_score.indices + to_read.indices
         hidden = self._forward(queries, np.append(to_sample, others) if others else to_sample, context)
         if others:
-            sizes = [len(to_sample), len(to_score.indices), len(to_read.indices), len(to_keep)]
-            hidden, scored, read, kept = hidden.split_with_sizes(sizes)
+            sizes = [len(to_sample), len(to_score.indices), len(to_read.indices)]
+            hidden, scored, read = hidden.split_with_sizes(sizes)
         read_states = hidden_states.fetch(to_read, read) if to_read.indices else dict
-        if to_keep:
-            context.layer_states[FINAL_STATES] = kept.clone()
         logits = self.model.logits(hidden) if len(to_sample) else None
         forwarded = DeviceEvent(self._device)
 
@@ -133,7 +129,7 @@ class ModelRunner:
         if logits is not None:
             lengths = (queries.starts + queries.counts)[sampled]
             self._sampler.sample(queries.rows[sampled], lengths, logits, plan.token_masks)
-        return _Computed(forwarded, read_states, context.layer_states)
+        return Computed(forwarded, read_states)
 
     def _forward(self, queries: Queries, wanted: Int32s, context: ForwardContext) -> Tensor:
         """The final states of the `wanted` tokens, from a graph if one holds this kind of step."""

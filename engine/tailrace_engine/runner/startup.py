@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from tailrace.wire.errors import TailraceError
 from tailrace_engine.checkpoint.files import Checkpoint
@@ -28,6 +29,9 @@ from tailrace_engine.runner.kernel_check import KernelCheck
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_kernels.interface import Kernels
 
+_Model = TypeVar("_Model", bound=Model)
+_Runner = TypeVar("_Runner", bound=ModelRunner)
+
 # These are the defaults for each kind of device.
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _DECODER_SEQS = {"cpu": 64, "cuda": 256}
@@ -46,14 +50,33 @@ def start_runner(
 ) -> ModelRunner:
     """`local_ranks` is how many runners share this host's memory."""
     load = load or partial(load_model, trust_remote_code=config.trust_remote_code)
+    model, kernels, check = load_checked(checkpoint, config, load)
+    if not takes_lora:  # A draft model never gets an adapter, so it needs no graphs or memory for one.
+        model.lora_layers = ()
+    return build_runner(ModelRunner, model, kernels, check, checkpoint, config, local_ranks)
+
+
+def load_checked(
+    checkpoint: Checkpoint, config: EngineConfig, load: Callable[[Path, Kernels, int | None], _Model]
+) -> tuple[_Model, Kernels, KernelCheck]:
     with _needing_memory("the weights", "use a smaller model, or another --device or --dtype"):
         kernels = start_kernels(checkpoint, config)
         check = KernelCheck(kernels, config)
         model = check.load(partial(load, Path(checkpoint.folder), kernels, config.max_model_len))
     _check_context(model.context_limit, config)
-    if not takes_lora:  # A draft model never gets an adapter, so it needs no graphs or memory for one.
-        model.lora_layers = ()
+    return model, kernels, check
 
+
+def build_runner(
+    kind: type[_Runner],
+    model: Model,
+    kernels: Kernels,
+    check: KernelCheck,
+    checkpoint: Checkpoint,
+    config: EngineConfig,
+    local_ranks: int = 1,
+) -> _Runner:
+    """Check the kernels, and size the caches from the memory that is left."""
     on_cpu = kernels.device.type == "cpu"
     block_bytes = _block_bytes(model.kv_groups, kernels)
     info = _info_without_cache(model, kernels, block_bytes, config, local_ranks)
@@ -83,7 +106,7 @@ def start_runner(
     ):
         extensions = extensions_for(model, kernels, info, config)
         hook = SpeechLogitsHook(info.vocabulary_size) if model.audio_encoder else None
-        runner = ModelRunner(model, kernels, info, graphs=graphs, extensions=extensions, logits_hook=hook)
+        runner = kind(model, kernels, info, graphs=graphs, extensions=extensions, logits_hook=hook)
         if config.has_kv_store:
             time_prefill = partial(profile_run.prefill_seconds_per_token, model, kernels, info)
             runner.transfers = connect(

@@ -1,9 +1,14 @@
 """Drafts with a smaller model, which samples with the target's seed at the same positions."""
 
+import contextlib
+import re
 from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from tailrace.wire.errors import TailraceError
+from tailrace_engine.config import EngineConfig
 from tailrace_engine.core.sequence import Sequence
 from tailrace_engine.kv_cache.manager import BlockTables, KVCacheManager
 from tailrace_engine.messages import SamplingParams
@@ -17,6 +22,28 @@ _SHARED_PARAMS = (
     *("max_tokens", "temperature", "top_p", "top_k", "min_p"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
+_SHARED_OPTIONS = (
+    *("trust_remote_code", "device", "dtype", "kv_cache_dtype", "kernels", "quantization", "threads"),
+    *("max_seqs", "max_step_tokens", "cuda_graphs", "check_kernels"),
+)
+
+
+def draft_options(config: EngineConfig, usual_kv_cache_tokens: int) -> EngineConfig:
+    """The options of a proposer's own runner."""
+    return EngineConfig(
+        **{name: getattr(config, name) for name in _SHARED_OPTIONS},
+        kv_cache_tokens=config.draft_kv_cache_tokens or usual_kv_cache_tokens,
+        preemption="recompute",
+    )
+
+
+@contextlib.contextmanager
+def naming_draft_options(subject: str = "--draft-model") -> Iterator[None]:
+    try:
+        yield
+    except TailraceError as error:
+        reason = re.sub("--(kv-cache-tokens|revision)", r"--draft-\1", str(error))
+        raise TailraceError(f"cannot load {subject}: {reason}") from error
 
 
 @dataclass(slots=True)
@@ -31,6 +58,10 @@ class _Row:
 class DraftModel(Proposer):
     """It has its own runner and KV cache, and catches up with a sequence only when it must draft for it."""
 
+    _lookahead = 0  # A position reads the token that is this far ahead of it.
+    _keeps_drafts = True  # An accepted draft's KV is what the real token's would be.
+    _most_single_tokens = 2  # It catches up with so many as single tokens, which can be replayed.
+
     def __init__(self, runner: Runner, target_vocabulary_size: int) -> None:
         self._runner, self._info = runner, runner.info
         self._target_vocabulary_size = target_vocabulary_size
@@ -39,6 +70,7 @@ class DraftModel(Proposer):
 
     def measure(self, target: Runner, largest: int) -> StepCosts:
         target_costs, self.costs = StepCosts.measure([target, self._runner], largest)
+        self._catch_up_seconds = self.costs.token_seconds
         return target_costs
 
     def set_row(self, new: NewRow) -> None:
@@ -49,10 +81,11 @@ class DraftModel(Proposer):
         catching_up = 0.0
         for sequence in sequences:
             row, length = self._rows.get(sequence.row), len(sequence.token_ids)
-            behind = max(0, length - 1 - (row.num_computed_tokens + len(row.drafts) if row else 0))
+            computed = row.num_computed_tokens + len(row.drafts) if row else 0
+            behind = max(0, length - 1 - self._lookahead - computed)
             to_come = min(sequence.max_length - length, max(_LEAST_TO_COME, length - sequence.prompt_length))
             catching_up += behind * min(1, (1 + depth) / to_come)
-        return depth * float(self.costs.seconds(len(sequences))) + catching_up * self.costs.token_seconds
+        return depth * float(self.costs.seconds(len(sequences))) + catching_up * self._catch_up_seconds
 
     def propose(self, wanted: dict[Sequence, int]) -> dict[Sequence, Draft]:
         """Each draft token feeds the next on the device, so the host waits only once."""
@@ -60,16 +93,19 @@ class DraftModel(Proposer):
         for sequence in wanted:
             if sequence.row in self._rows:
                 self._rows.move_to_end(sequence.row)
-        for sequence, count in wanted.items():
+        # The deepest go first, so each step's sequences are the first ones of the step before.
+        for sequence, count in sorted(wanted.items(), key=lambda item: -item[1]):
             if budget and (span := self._catch_up(sequence, count, budget, plan, wanted)):
                 budget -= span.count
                 if span.samples:
                     ready[sequence] = count
         plan.blocks = self._kv.take_changes()
+        self._load_inputs(plan.spans, wanted)
         plans, batches = [plan], [list(ready)]
         for place in range(1, max(ready.values(), default=0)):
             batches.append([sequence for sequence, count in ready.items() if place < count])
-            plans.append(StepPlan([Span(s.row, len(s.token_ids) + place - 1, 1, True) for s in batches[-1]]))
+            offset = place - 1 - self._lookahead
+            plans.append(StepPlan([Span(s.row, len(s.token_ids) + offset, 1, True) for s in batches[-1]]))
         sampled: dict[Sequence, list[int]] = {sequence: [] for sequence in ready}
         for batch, wait in zip(batches, [self._runner.launch(each) for each in plans], strict=True):
             for sequence, token_id in zip(batch, wait().token_ids, strict=True):
@@ -77,15 +113,23 @@ class DraftModel(Proposer):
         drafts = {}
         for sequence, token_ids in sampled.items():
             usable = list(takewhile(lambda token_id: 0 <= token_id < self._target_vocabulary_size, token_ids))
-            self._rows[sequence.row].drafts, drafts[sequence] = usable[:-1], Draft(usable)
+            drafts[sequence] = Draft(usable)
+            if self._keeps_drafts:
+                self._rows[sequence.row].drafts = usable[:-1]
         return drafts
+
+    def _params(self, given: SamplingParams) -> SamplingParams:
+        return SamplingParams(**{name: getattr(given, name) for name in _SHARED_PARAMS})
+
+    def _load_inputs(self, spans: list[Span], sequences: Iterable[Sequence]) -> None:
+        """Give the first step whatever it reads besides tokens."""
 
     def _catch_up(
         self, sequence: Sequence, count: int, budget: int, plan: StepPlan, wanted: dict[Sequence, int]
     ) -> Span | None:
         """Plan the real tokens whose KV is missing, with slots for `count` more. None if they do not fit."""
-        token_ids = sequence.token_ids
-        if len(token_ids) + count > self._info.context_limit:
+        token_ids, length = sequence.token_ids, len(sequence.token_ids) - self._lookahead
+        if not length or len(token_ids) + count > self._info.context_limit:
             self._drop(sequence.row)
             return None
         row = self._rows.get(sequence.row) or self._add_row(sequence, plan)
@@ -94,21 +138,18 @@ class DraftModel(Proposer):
                 break
             row.num_computed_tokens += 1
         row.drafts = []
-        start = min(row.num_computed_tokens, len(token_ids) - 1)
-        end = min(len(token_ids), start + budget)
+        start = min(row.num_computed_tokens, length - 1)
+        end = min(length, start + budget)
         while not self._kv.append_slots(row.tables, sequence.row, start, end + count):
             oldest = next(iter(self._rows))
             if any(other.row == oldest for other in wanted):  # Only rows that are not drafting are evicted.
                 return None
             self._drop(oldest)
-        for position in range(start, end):  # The two vocabularies may be padded to different sizes.
+        for position in range(start, end + self._lookahead):  # The vocabularies may be padded differently.
             plan.new_tokens.append((sequence.row, position, token_ids[position] % self._info.vocabulary_size))
-        span = Span(sequence.row, start, end - start, samples=end == len(token_ids))
-        if span.count == 2:  # This follows a fully accepted draft. Single tokens can replay a graph.
-            plan.spans += [
-                Span(sequence.row, start, 1, False),
-                Span(sequence.row, start + 1, 1, span.samples),
-            ]
+        span = Span(sequence.row, start, end - start, samples=end == length)
+        if span.count <= self._most_single_tokens:
+            plan.spans += [Span(span.row, at, 1, span.samples and at == end - 1) for at in range(start, end)]
         else:
             plan.spans.append(span)
         row.num_computed_tokens = end
@@ -117,8 +158,7 @@ class DraftModel(Proposer):
     def _add_row(self, sequence: Sequence, plan: StepPlan) -> _Row:
         tables = self._kv.allocate(self._kv.find_prefix([]), 0, 0)
         assert tables is not None  # Empty tables take no blocks.
-        given = sequence.request.params
-        params = SamplingParams(**{name: getattr(given, name) for name in _SHARED_PARAMS})
+        params = self._params(sequence.request.params)
         plan.new_rows.append(NewRow(sequence.row, [], {}, sequence.prompt_length, params, sequence.seed))
         row = self._rows[sequence.row] = _Row(tables)
         return row

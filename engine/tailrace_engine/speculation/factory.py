@@ -1,8 +1,5 @@
 """Starts the proposer that the options ask for."""
 
-import contextlib
-import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from tokenizers import Tokenizer as TokenizerFile
@@ -13,36 +10,37 @@ from tailrace_engine.config import EngineConfig
 from tailrace_engine.frontend.tokenizer import Tokenizer
 from tailrace_engine.kv_cache.specs import CrossAttentionSpec
 from tailrace_engine.messages import CoreInfo
-from tailrace_engine.speculation.draft_model import DraftModel
+from tailrace_engine.speculation.draft_model import DraftModel, draft_options, naming_draft_options
+from tailrace_engine.speculation.heads.eagle3_files import resolve_eagle3
 from tailrace_engine.speculation.ngram import NgramProposer
 from tailrace_engine.speculation.proposer import Proposer
 
-_SHARED_OPTIONS = (
-    *("trust_remote_code", "device", "dtype", "kv_cache_dtype", "kernels", "quantization", "threads"),
-    *("max_seqs", "max_step_tokens", "cuda_graphs", "check_kernels"),
-)
+_DRAFT_KV_CACHE_TOKENS = 16384
 
 
 def start_proposer(target: Checkpoint, config: EngineConfig) -> Proposer | None:
-    if not config.ngram_speculation and config.draft_model is None:
+    if not (config.ngram_speculation or config.mtp_speculation) and config.draft_model is None:
         return None
     _require_decoder(target, "--model")
-    if config.draft_model is None:
+    if config.ngram_speculation:
         return NgramProposer()
-    with _naming_draft_options():
+    with naming_draft_options():
+        eagle3 = (
+            None if config.draft_model is None else resolve_eagle3(config.draft_model, config.draft_revision)
+        )
+    if eagle3 or config.draft_model is None:
+        from tailrace_engine.speculation.heads.startup import start_head
+
+        return start_head(target, eagle3, config)
+    with naming_draft_options():
         draft = resolve(config.draft_model, config.draft_revision, config.trust_remote_code)
     _require_decoder(draft, "--draft-model")
     _require_same_vocabulary(draft, target)
 
     from tailrace_engine.runner.startup import start_runner
 
-    draft_config = EngineConfig(
-        **{name: getattr(config, name) for name in _SHARED_OPTIONS},
-        kv_cache_tokens=config.draft_kv_cache_tokens,
-        preemption="recompute",
-    )
-    with _naming_draft_options():
-        runner = start_runner(draft, draft_config, takes_lora=False)
+    with naming_draft_options():
+        runner = start_runner(draft, draft_options(config, _DRAFT_KV_CACHE_TOKENS), takes_lora=False)
     if not runner.info.generates:
         raise TailraceError(f"--draft-model {draft.name!r} has no language-model head, so it cannot draft")
     if runner.info.cache_shape.recurrent_group is not None:
@@ -62,20 +60,11 @@ def default_proposer(info: CoreInfo, config: EngineConfig) -> Proposer | None:
     return NgramProposer() if suits and config.ngram_speculation is None else None
 
 
-@contextlib.contextmanager
-def _naming_draft_options() -> Iterator[None]:
-    try:
-        yield
-    except TailraceError as error:
-        reason = re.sub("--(kv-cache-tokens|revision)", r"--draft-\1", str(error))
-        raise TailraceError(f"cannot load --draft-model: {reason}") from error
-
-
 def _require_decoder(checkpoint: Checkpoint, option: str) -> None:
     if checkpoint.is_encoder or checkpoint.is_speech_model:
         raise TailraceError(
             f"speculation needs models that continue text, and {option} {checkpoint.name!r} does not: "
-            "leave out --ngram-speculation and --draft-model, or use another model"
+            "leave out --ngram-speculation, --mtp-speculation and --draft-model, or use another model"
         )
 
 

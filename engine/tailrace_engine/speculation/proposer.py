@@ -1,13 +1,10 @@
 """The interface of whatever proposes draft tokens. A bad draft costs time, and never changes the output."""
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from tailrace_engine.core.sequence import Sequence
 from tailrace_engine.speculation.costs import StepCosts
 from tailrace_engine.step_plan import NewRow, Runner
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 USUAL_EVIDENCE = 3
 
@@ -20,7 +17,7 @@ class Draft(NamedTuple):
 
 
 class Proposer(Protocol):
-    state_layers: tuple[int, ...] = ()  # the target's layers that `observe` wants, or `FINAL_STATES`
+    target: Runner | None = None  # A proposer that reads the target model's hidden states loads it too.
 
     def measure(self, target: Runner, largest: int) -> StepCosts:
         """Once, at start: time the target's steps, and with them whatever `seconds` needs to know."""
@@ -28,13 +25,6 @@ class Proposer(Protocol):
 
     def set_row(self, new: NewRow) -> None:
         """A sequence moves into a row, so whatever was kept for the row's last sequence can go."""
-
-    def observe(self, sequence: Sequence, start: int, states: "dict[int, Tensor]") -> None:
-        """The output of each of `state_layers` from position `start`, as `[positions, hidden]` on the device.
-
-        It is called for every position that the target computes, in order, but for none of a rejected draft.
-        """
-        return None
 
     def seconds(self, sequences: list[Sequence], depth: int) -> float:
         """What it costs to draft `depth` tokens for each. A proposer that costs nothing is always asked."""

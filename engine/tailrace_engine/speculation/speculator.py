@@ -10,10 +10,10 @@ from itertools import accumulate
 from tailrace_engine.config import EngineConfig
 from tailrace_engine.core.engine_core import EngineCore, Plugin
 from tailrace_engine.core.grammars import Grammars
-from tailrace_engine.core.sequence import Sequence, Status
+from tailrace_engine.core.sequence import Sequence
 from tailrace_engine.sampling.thinking import AnyMatcher
 from tailrace_engine.speculation.proposer import USUAL_EVIDENCE, Draft, Proposer
-from tailrace_engine.step_plan import StepPlan, StepResult
+from tailrace_engine.step_plan import StepPlan
 
 _LEAST_GAIN = 1.03  # A smaller gain would be lost in the error of the estimates.
 _LEAST_MASK_SECONDS = 0.002
@@ -58,7 +58,6 @@ class Speculator(Plugin):
         self._proposed = list(drafts)
 
     def after_schedule(self, plan: StepPlan) -> None:
-        plan.state_layers = self.proposer.state_layers
         for sequence in self._proposed:
             sequence.draft_token_ids, sequence.draft_masks = [], []
         self._proposed = []
@@ -66,17 +65,6 @@ class Speculator(Plugin):
             self.proposer.set_row(new)
             self._rates[new.row] = AcceptanceRates(self._overall)
             self._unscored.pop(new.row, None)
-
-    def after_step(self, plan: StepPlan, sequences: list[Sequence], result: StepResult) -> None:
-        if not result.layer_states:
-            return
-        first = 0
-        for span, sequence in zip(plan.spans, sequences, strict=True):
-            if sequence.status is Status.RUNNING:
-                count = min(span.count, sequence.num_computed_tokens - span.start)  # without rejected drafts
-                states = {layer: rows[first : first + count] for layer, rows in result.layer_states.items()}
-                self.proposer.observe(sequence, span.start, states)
-            first += span.count
 
     def _propose(self, sequences: list[Sequence], busy: int, spare: int) -> dict[Sequence, Draft]:
         """A draft follows the tokens that the host has read, so it starts with any that are in flight."""

@@ -158,12 +158,6 @@ def test_transformers_can_run_a_model_whose_layers_differ_in_head_size(tmp_path)
     assert_close(Run(model, prompts).in_random_steps(random.Random(0)), outputs(eager(folder), prompts))
 
 
-def test_a_model_that_transformers_runs_refuses_to_give_layer_states(saved):
-    run = Run(load(saved("granite")), random_prompts(5))
-    with pytest.raises(TailraceError, match="only its final states"):
-        run.model.forward(run.prompts[0], run.context([(0, 0, 5)], layer_states={0: None}), torch.arange(5))
-
-
 def test_a_model_whose_layers_read_token_ids_refuses_prompt_embeds(saved):
     engine = Engine(EngineConfig(model=str(saved("gemma3n_text")), device="cpu", kv_cache_tokens=64))
     with pytest.raises(RequestError, match="takes no prompt_embeds"):

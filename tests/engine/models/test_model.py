@@ -105,12 +105,6 @@ def test_unwanted_tokens_are_cached_and_change_nothing(tiny_model):
     assert torch.equal(run.step([(0, 20, 40)], wanted=[19, 3, 19]), everything[[39, 23, 39]])
 
 
-def test_the_states_of_a_layer_that_the_model_lacks_are_refused(tiny_model):
-    run = Run(load(tiny_model), random_prompts(5))
-    with pytest.raises(TailraceError, match="has 2 layers, and so no layer 2"):
-        run.model.forward(run.prompts[0], run.context([(0, 0, 5)], layer_states={2: None}), torch.arange(5))
-
-
 @pytest.mark.parametrize("quantization", [None, "int8", "w8a8", "int4"])
 def test_logits_have_the_same_bits_in_any_steps_on_any_threads(tiny_model, quantization):
     prompts = random_prompts(130, 64, 17, 3, 90)

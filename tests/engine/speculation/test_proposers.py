@@ -3,11 +3,7 @@ import random
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
-from msgspec.structs import replace
-from transformers import AutoModel
 
 from tailrace.wire.errors import TailraceError
 from tailrace_engine import Engine, EngineConfig
@@ -17,8 +13,8 @@ from tailrace_engine.messages import CoreRequest, SamplingParams
 from tailrace_engine.runner.extensions import lora_variants
 from tailrace_engine.speculation.factory import start_proposer
 from tailrace_engine.speculation.ngram import LONGEST_MATCH, NgramProposer
-from tailrace_engine.step_plan import FINAL_STATES, NewRow
-from tests.engine.speculation.oracle import Oracle, core_with
+from tailrace_engine.step_plan import NewRow
+from tests.engine.speculation.oracle import core_with
 from tests.support.checkpoints import save_random_llama
 from tests.support.engines import ask, content
 
@@ -75,47 +71,6 @@ def test_one_tokenizer_may_be_padded_to_two_sizes(tmp_path, sizes):
     options = {"model": target, "device": "cpu", "kv_cache_tokens": 256, "speculation_backoff": False}
     [drafted] = Engine(EngineConfig(**options, draft_model=draft)).generate(requests)
     assert content(drafted) == content(Engine(EngineConfig(**options)).generate(requests)[0])
-
-
-def test_a_proposer_gets_the_targets_hidden_state_of_each_true_position_once(rig):
-    class Reader(Oracle):
-        state_layers = (FINAL_STATES,)
-
-        def observe(self, sequence, start, states):
-            assert start == sum(map(len, seen))
-            seen.append(states[FINAL_STATES])
-
-    seen, request = [], ask(PROMPT, temperature=1, seed=3, max_tokens=40, ignore_eos=True)
-    expected = rig.one(replace(request, return_hidden_states=True))
-    core = core_with(rig, Reader([request], [expected], wrong=0.3), max_step_tokens=16, cuda_graphs=True)
-    launch, starts = core.runner.launch, []
-    core.runner.launch = lambda plan: starts.append(plan.spans[0].start) or launch(plan)
-    rig.one(request, core)
-    states = torch.cat(seen).numpy()
-    assert len(states) == starts[-1] > len(PROMPT) + 30  # all but the step that ends it
-    assert np.array_equal(states, np.asarray(expected.hidden_states).reshape(-1, 64)[: len(states)])
-    assert 0 < core.load().accepted_tokens < core.load().drafted_tokens
-
-
-def test_a_proposer_gets_the_outputs_of_the_layers_that_it_asks_for(rig):
-    class Reader(Oracle):
-        state_layers = (0, 1)
-
-        def observe(self, sequence, start, states):
-            seen.append(torch.stack([states[0], states[1]]))
-
-    seen, request = [], ask(PROMPT, temperature=1, seed=3, max_tokens=20, ignore_eos=True)
-    expected = rig.one(request)
-    core = core_with(rig, Reader([request], [expected], wrong=0.3), max_step_tokens=16, cuda_graphs=True)
-    assert content(rig.one(request, core)) == content(expected)
-
-    reference = AutoModel.from_pretrained(rig.checkpoint.folder).requires_grad_(False)
-    reference.norm = torch.nn.Identity()  # transformers gives the last layer's output after the final norm.
-    token_ids = torch.tensor([PROMPT + expected.outputs[0].token_ids])
-    outputs = torch.cat(reference(token_ids, output_hidden_states=True).hidden_states[1:])
-    states = torch.cat(seen, dim=1)
-    assert states.shape[1] > len(PROMPT) + 10
-    torch.testing.assert_close(states, outputs[:, : states.shape[1]], atol=2e-4, rtol=0)
 
 
 def test_a_draft_model_prepares_nothing_for_lora(tiny_model):

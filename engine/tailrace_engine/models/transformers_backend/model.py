@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tailrace.wire.errors import TailraceError
 from tailrace_engine.layers.context import ForwardContext
 from tailrace_engine.layers.kv_cache import KVLayout, self_attention_spec
 from tailrace_engine.models.model import Model
@@ -45,8 +44,6 @@ class TransformersDecoder(Model):
         self.kv_groups = layout.groups
 
     def forward(self, token_ids: Tensor, context: ForwardContext, wanted: Tensor) -> Tensor:
-        if context.layer_states:
-            raise TailraceError("a model that transformers runs gives only its final states, not a layer's")
         layers = [
             (context.caches[group][index], context.batches[group]) for group, index in self._layer_caches
         ]
