@@ -27,10 +27,13 @@ _ATTENTION_SHAPES: list[_Shape] = [
     (12, 12, 64, {"causal": False}),
     (64, 8, 64, {"window": 128, "sinks": True}),
     (32, 4, 512, {}),
+    (6, 6, 64, {"position_bias": True}),
+    (6, 6, 64, {"position_bias": True, "causal": False}),
+    (8, 4, 256, {"window": 1024, "lookahead": True}),
 ]
 _TINY_SHAPES: list[_Shape] = [
-    (2, 1, 16, {"window": 12, "softcap": 2.0, "sinks": True}),
-    (1, 1, 16, {"causal": False}),
+    (2, 1, 16, {"window": 12, "softcap": 2.0, "sinks": True, "lookahead": True}),
+    (1, 1, 16, {"causal": False, "position_bias": True}),
 ]
 _VOCABULARIES = [128256, 151936]
 _FILTERS: list[dict[str, float]] = [
@@ -75,9 +78,13 @@ def attention(bench: Bench, dtype: str, *modes: str) -> Figures:
         errors, options = [], dict(settings)
         if "sinks" in options:
             options["sinks"] = 3 * bench.random(torch.float32, heads)
+        if "position_bias" in options:
+            options["position_bias"] = bench.random(torch.float32, heads, 257)
         for lengths in bench.size(batches, tiny=[[(17, 3)]]):
             case = AttentionCase(lengths, heads=heads, kv_heads=kv_heads, head_size=head_size)
             queries, layer_kv, batch = case.prepare(reference)
+            if "lookahead" in options:  # The tokens of each run of 256 see each other.
+                options["lookahead"] = -batch.positions % 256
             stored = layer_kv.to(torch.float8_e4m3fn) if "fp8_kv" in modes else layer_kv
             expected = reference.attention(queries, stored.to(kernels.dtype), batch, case.scale, **options)
             arguments = queries, _in_triton_layout(stored), batch, case.scale

@@ -177,10 +177,9 @@ def test_attention_over_unrotated_keys(kernels, options):
     assert_near(kernels.attention(queries, cache.layer_kv, batch, case.scale, **options), torch.cat(exact))
 
 
-@pytest.mark.parametrize(("reach", "causal"), [(0, True), (3, True), (40, True), (3, False), (40, False)])
+@pytest.mark.parametrize(("reach", "causal"), [(20, True), (3, False), (20, False)])
 def test_a_position_bias_follows_the_distance_as_far_as_its_reach(kernels, reach, causal):
-    lengths = [(0, 5), (300, 1), (14, 60)]  # Triton spreads the longest over two splits.
-    case, table = AttentionCase(lengths, heads=4, kv_heads=2), 2 * torch.randn(4, 2 * reach + 1)
+    case, table = AttentionCase([(60, 1), (2, 38)], heads=4, kv_heads=2), 2 * torch.randn(4, 2 * reach + 1)
     cache, queries, exact = store_keys_and_values(kernels, case), [], []
     for sequence, start, end in case.new_spans:
         all_queries, keys, values = heads_of(case, case.qkv[sequence])
@@ -193,10 +192,11 @@ def test_a_position_bias_follows_the_distance_as_far_as_its_reach(kernels, reach
     assert_near(found, torch.cat(exact))
 
 
-@pytest.mark.parametrize("window", [0, 5, 40])
+@pytest.mark.parametrize("window", [21, pytest.param(0, marks=pytest.mark.slow)])
 def test_a_lookahead_gives_the_mask_of_transformers_for_images(kernels, window):
-    case = AttentionCase([(0, 70), (30, 1), (248, 14)], heads=2, kv_heads=1)
-    images = [[range(2, 37), range(37, 41), range(50, 70)], [], [range(250, 260)]]
+    cached = 40 if window else 248  # The last image then straddles two of Triton's splits.
+    case = AttentionCase([(0, 50), (20, 1), (cached, 14)], heads=2, kv_heads=1)
+    images = [[range(2, 37), range(37, 41), range(44, 50)], [], [range(cached - 2, cached + 12)]]
     cache, queries, lookahead, exact = store_keys_and_values(kernels, case), [], [], []
     for sequence, start, end in case.new_spans:
         image_ids, ahead = torch.full((1, end), -1), torch.zeros(end, dtype=torch.int32)

@@ -335,6 +335,10 @@ def without_value_norm(store, qkv, cos_sin, positions, kv, slots, norms, *sizes)
     return store(qkv, cos_sin, positions, kv, slots, norms._replace(values=False), *sizes)
 
 
+def without_argument(name):
+    return lambda call, *given, **options: call(*given, **options | {name: None})
+
+
 def as_one_group(norm, x, weight, epsilon):
     return norm(x, weight.flatten(), epsilon)
 
@@ -357,7 +361,9 @@ def as_one_group(norm, x, weight, epsilon):
             "rotate (2 heads",
         ),
         ("rotate_and_store", without_value_norm, "the cache is off"),
-        ("attention", lambda attend, *given, sinks, **options: attend(*given, **options), "sinks)"),
+        ("attention", without_argument("sinks"), "sinks)"),
+        ("attention", without_argument("position_bias"), "bias"),
+        ("attention", without_argument("lookahead"), "lookahead"),
     ],
 )
 def test_a_planted_fault_in_a_newer_operation_is_found(operation, fault, named):

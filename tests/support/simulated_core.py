@@ -21,6 +21,7 @@ def make_core(
     block_size=4,
     seqs=8,
     budget=32,
+    overrun=0,
     swap=0,
     stages=1,
     windows=(0,),
@@ -32,6 +33,7 @@ def make_core(
     info = CoreInfo(
         "cpu", "simulated", VOCABULARY, blocks * block_size, seqs, budget, block_size, blocks, swap
     )
+    info = replace(info, max_step_tokens=budget + overrun, overrun_tokens=overrun)
     specs = tuple(SlidingWindowSpec(1, 1, 1, w) if w else FullAttentionSpec(1, 1, 1) for w in windows)
     specs = (RecurrentSpec(1), *specs) if recurrent else specs
     runner = SimulatedRunner(replace(info, stages=stages, kv_specs=specs, blocks_per_state=3))

@@ -6,6 +6,7 @@ import pytest
 
 from tailrace_engine.kv_cache.specs import NULL_BLOCK
 from tailrace_engine.lora.messages import Adapter
+from tailrace_engine.messages import Placeholder
 from tailrace_engine.speculation.costs import StepCosts
 from tailrace_engine.speculation.proposer import Draft, Proposer
 from tailrace_engine.step_plan import StepResult
@@ -127,6 +128,79 @@ def test_random_traffic_ends_with_the_right_tokens_and_every_block_free(
             )
     assert min(seen[path] for path in ("preemptions", "swap_in", "copies")) > 100
     assert (seen["accepted"] > 100) == has_windows_and_drafts
+
+
+def with_images(request, starts, length=7):
+    fitting = [start for start in starts if start + length <= len(request.prompt_token_ids)]
+    request.placeholders = tuple(
+        Placeholder(start, length, b"image", None, "image", encoder_tokens=4, bidirectional=True)
+        for start in fitting
+    )
+    return request
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize(("run_ahead", "stages"), [(False, 3), (False, 1), (True, 1)])
+def test_no_chunk_of_random_traffic_ends_inside_a_bidirectional_placeholder(run_ahead, stages):
+    seen = Counter()
+    for seed in range(40):
+        generator = random.Random(seed)
+        budget = generator.choice([1, 3, 8, 40])
+        core, runner = make_core(
+            blocks=generator.randint(10, 30),
+            seqs=generator.randint(1, 10),
+            budget=budget,
+            overrun=6,
+            swap=generator.choice([0, 100]),
+            windows=generator.choice([(0,), (0, 3), (9, 0), (5,)]),
+            run_ahead=run_ahead,
+            stages=stages,
+        )
+        stems = [generator.choices(range(VOCABULARY), k=40) for _ in range(2)]
+        requests = [with_images(random_request(generator, key, stems, 40), [0, 8, 19]) for key in range(10)]
+        events = defaultdict(lambda: defaultdict(list))
+        for step in range(20_000):
+            if step < len(requests):
+                core.add(requests[step])
+            record(events, core.step())
+            if step >= len(requests) and not core.has_work:
+                break
+        assert [events[each.key] for each in requests] == list(map(expected_events, requests)), f"seed {seed}"
+        assert core.load().free_blocks == core.info.kv_blocks
+        assert core.load().computed_tokens == sum(span.count for plan in runner.plans for span in plan.spans)
+        insides = {}
+        for plan in runner.plans:
+            for new in plan.new_rows:
+                insides[new.row] = {
+                    each.start + n for each in new.placeholders for n in range(1, each.length)
+                }
+            assert not any(span.start + span.count in insides[span.row] for span in plan.spans)
+            seen["starts inside"] += sum(span.start in insides[span.row] for span in plan.spans)
+            seen["overruns"] += sum(span.count for span in plan.spans) > budget
+        seen["preemptions"] += core.load().preemptions
+    assert min(seen.values()) > 20
+
+
+def test_a_chunk_stops_before_a_bidirectional_placeholder_and_then_overruns_to_its_end():
+    core, runner = make_core(budget=5, overrun=6)
+    core.add(make_request(0, [1], 20))
+    core.add(with_images(make_request(1, [2] * 14, 1), [2]))
+    drain(core)
+    assert [[span.count for span in plan.spans] for plan in runner.plans[:4]] == [
+        [1, 2],
+        [1, 7],
+        [1, 4],
+        [1, 1],
+    ]
+
+
+def test_an_overrun_takes_no_token_from_an_urgent_request():
+    core, runner = make_core(budget=5, overrun=6)
+    core.add(with_images(make_request(0, [2] * 14, 1), [2]))
+    core.step()
+    core.add(make_request(1, [1] * 4, 1, priority=-1))
+    core.step()
+    assert [span.count for span in runner.plans[-1].spans] == [7, 4]
 
 
 def test_requests_that_arrive_together_compute_their_shared_prefix_once():
