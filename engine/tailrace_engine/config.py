@@ -120,6 +120,8 @@ class EngineConfig:
     """A Qwen model scales an image or a video's frame down to at most so many tokens."""
     max_video_frames: int = 768
     """Limit on the frames of all the videos in a request's messages."""
+    max_video_tokens: int = 16384
+    """The frames of a request's videos are scaled down to at most so many tokens in all."""
     image_cache_bytes: int = 128 * 2**20
     """Device memory for the vision encoder's output, so that a repeated image is not encoded again."""
     max_result_bytes: int = 64 * 2**20

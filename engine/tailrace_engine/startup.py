@@ -25,7 +25,7 @@ def start_frontend(checkpoint: Checkpoint, config: EngineConfig) -> Frontend:
 
         return Frontend(PromptProcessor(tokenizer), SpeechProcessor(checkpoint, config, tokenizer))
     if isinstance(vision := read_vision_settings(checkpoint), str):
-        prompts = PromptProcessor(tokenizer)
+        prompts = PromptProcessor(tokenizer, no_images=vision)
         unserved = dict.fromkeys(("mm_inputs", "mm_processor_kwargs"), vision) | _NO_SPEECH
     else:
         from tailrace_engine.multimodal.images.prompt_processor import ImagePromptProcessor

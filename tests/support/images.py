@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from tailrace.wire.messages import Request, Sampling
+from tailrace_engine.messages import CoreInfo
 from tests.support.checkpoints import BOS, EOS, VOCABULARY, save_tokenizer
 
 REAL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -119,3 +120,10 @@ def processed(processor, parts, **options):
     text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     images = [part for part in parts if not isinstance(part, str)] or None
     return processor(text=text, images=images, add_special_tokens=False, return_tensors="pt", **options)
+
+
+def prompt_of(rig, request, context_limit=512):
+    """A request's token IDs and placeholders, for which no model is loaded."""
+    sizes = {"block_size": 16, "kv_blocks": 64, "swap_blocks": 0}
+    info = CoreInfo("cpu", "cpu", 2**18, context_limit, 64, 512, **sizes)
+    return rig.frontend.prompts.process(request, info, 1, False)

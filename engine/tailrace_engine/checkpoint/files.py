@@ -21,7 +21,10 @@ _VOCABULARY_FILES = ["vocab.txt", "*.model", "*.tiktoken"]  # A tokenizer.json t
 _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # A checkpoint may lack any of these, so one that was merely not downloaded would change its output unnoticed.
 POOLING_FILES = ("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
-_OPTIONAL_FILES = ("tokenizer_config.json", "generation_config.json", *POOLING_FILES)
+PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
+VIDEO_PROCESSOR_FILE = "video_preprocessor_config.json"
+_OPTIONAL_FILES: tuple[str, ...] = ("tokenizer_config.json", "generation_config.json", *POOLING_FILES)
+_OPTIONAL_FILES += (*PROCESSOR_FILES, VIDEO_PROCESSOR_FILE)
 
 
 class Checkpoint(msgspec.Struct, frozen=True):

@@ -13,8 +13,9 @@ from tailrace.wire.errors import RequestError
 from tailrace.wire.messages import Request, Sampling
 from tailrace.wire.tensors import as_numpy
 from tailrace_engine.checkpoint.files import Checkpoint
+from tailrace_engine.checkpoint.vision.families import NO_IMAGES
 from tailrace_engine.config import EngineConfig
-from tailrace_engine.frontend.chat.messages import count_items
+from tailrace_engine.frontend.chat.messages import count_items, refuse_image
 from tailrace_engine.frontend.chat.template import ChatPrompt
 from tailrace_engine.frontend.errors import invalid, too_large, unsupported
 from tailrace_engine.frontend.hidden_states import HiddenStates
@@ -97,8 +98,8 @@ class Frontend:
 class PromptProcessor:
     """Turns a prompt into token IDs that fit the model. A multimodal model's processor extends this one."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, no_images: str = NO_IMAGES) -> None:
+        self.tokenizer, self._images = tokenizer, partial(refuse_image, no_images)
 
     def process(self, request: Request, info: CoreInfo, arrival_ms: int, verbatim: bool) -> TokenizedPrompt:
         _check_prompt_fields(request)
@@ -125,7 +126,7 @@ class PromptProcessor:
     def _process_chat(
         self, request: Request, info: CoreInfo, arrival_ms: int, verbatim: bool
     ) -> TokenizedPrompt:
-        chat = ChatPrompt(self.tokenizer, request, arrival_ms, verbatim=verbatim)
+        chat = ChatPrompt(self.tokenizer, request, arrival_ms, self._images, verbatim=verbatim)
         self._check_text_fits(chat.text(), "messages", info)
         return chat.encode(chat.escaped_text()), ()
 

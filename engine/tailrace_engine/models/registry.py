@@ -100,7 +100,7 @@ def load_decoder(folder: Path, loader: Loader, config: DecoderConfig, max_positi
         tower = _load_tower(Loader(files, loader.kernels), vision, config.hidden_size)
     body = loader.at(vision.text_module) if vision and vision.text_module else loader
     model = decoder_class(config.model_type)(body, config, max_positions, generates=head == "language")
-    model.vision_encoder = tower
+    model.vision_encoder, model.bidirectional_tokens = tower, vision.bidirectional_tokens if vision else 0
     files.unread -= classifier_tensors(read_settings(folder))  # The pooler reads them.
     if shard.tp_rank == 0:  # The first stage answers for every tensor that is in no stage's layers.
         files.refuse_unused(tuple(model.layer_prefixes) if shard.stage else ("",))

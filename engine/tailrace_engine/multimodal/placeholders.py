@@ -36,7 +36,9 @@ class Placeholders:
                 first, last = max(span.start, each.start), min(end, each.start + each.length)
                 if first < last:
                     rows = self._rows_of(each)[first - each.start : last - each.start]
-                    context.embeddings.append((offset + first - span.start, rows))
+                    context.embeddings.append((index := offset + first - span.start, rows))
+                    if each.bidirectional:
+                        context.bidirectional.append(range(index, index + len(rows)))
             self._keep(span.row, [each for each in placeholders if each.start + each.length > end])
             offset += span.count
 

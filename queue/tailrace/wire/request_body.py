@@ -95,6 +95,8 @@ def _normalized(value: Any, path: Path, aux: AuxBuffers) -> Any:
 
 
 def _holds_a_file(path: Path) -> bool:
+    if path[::2] == ("messages", "content", "video"):  # A video is a list of files.
+        return True
     return path == ("audio",) or (len(path) == 5 and path[::2] == ("messages", "content", "image"))
 
 

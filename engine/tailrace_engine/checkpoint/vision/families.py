@@ -7,7 +7,7 @@ import msgspec
 from safetensors import SafetensorError, safe_open
 
 from tailrace.wire.errors import TailraceError
-from tailrace_engine.checkpoint.files import Checkpoint
+from tailrace_engine.checkpoint.files import PROCESSOR_FILES, VIDEO_PROCESSOR_FILE, Checkpoint
 from tailrace_engine.checkpoint.model_config import Settings, runs_own_code
 from tailrace_engine.checkpoint.vision.gemma3 import Gemma3Settings
 from tailrace_engine.checkpoint.vision.qwen_vl import Qwen3_5Settings, Qwen3VLSettings, QwenVLSettings
@@ -26,14 +26,14 @@ class Family(NamedTuple):
 FAMILIES = {
     "idefics3": Family(SmolVLMSettings, "smolvlm.SmolVLMProcessor", "smolvlm.SiglipEncoder"),
     "smolvlm": Family(SmolVLMSettings, "smolvlm.SmolVLMProcessor", "smolvlm.SiglipEncoder"),
-    "gemma3": Family(Gemma3Settings, "gemma3.Gemma3Processor", ""),
+    "gemma3": Family(Gemma3Settings, "gemma3.Gemma3Processor", "gemma3_vision.Gemma3VisionEncoder"),
     # Qwen's generations differ in how they place a video's frames in time.
-    "qwen2_vl": Family(QwenVLSettings, "qwen_vl.Qwen2VLProcessor", ""),
-    "qwen2_5_vl": Family(QwenVLSettings, "qwen_vl.Qwen2_5VLProcessor", ""),
-    "qwen3_vl": Family(Qwen3VLSettings, "qwen_vl.Qwen3VLProcessor", ""),
-    "qwen3_vl_moe": Family(Qwen3VLSettings, "qwen_vl.Qwen3VLProcessor", ""),
-    "qwen3_5": Family(Qwen3_5Settings, "qwen_vl.Qwen3VLProcessor", ""),
-    "qwen3_5_moe": Family(Qwen3_5Settings, "qwen_vl.Qwen3VLProcessor", ""),
+    "qwen2_vl": Family(QwenVLSettings, "qwen_vl.Qwen2VLProcessor", "qwen2_vl.Qwen2Tower"),
+    "qwen2_5_vl": Family(QwenVLSettings, "qwen_vl.Qwen2_5VLProcessor", "qwen2_vl.Qwen2_5Tower"),
+    "qwen3_vl": Family(Qwen3VLSettings, "qwen_vl.Qwen3VLProcessor", "qwen3_vl.Qwen3Tower"),
+    "qwen3_vl_moe": Family(Qwen3VLSettings, "qwen_vl.Qwen3VLProcessor", "qwen3_vl.Qwen3Tower"),
+    "qwen3_5": Family(Qwen3_5Settings, "qwen_vl.Qwen3VLProcessor", "qwen3_vl.Qwen3_5Tower"),
+    "qwen3_5_moe": Family(Qwen3_5Settings, "qwen_vl.Qwen3VLProcessor", "qwen3_vl.Qwen3_5Tower"),
 }
 
 
@@ -41,7 +41,7 @@ def read_vision_settings(checkpoint: Checkpoint) -> VisionSettings | str:
     """The settings of a model that reads images. For any other, the error that an image gets."""
     config = checkpoint.read_json("config.json")
     family = FAMILIES.get(str(config.get("model_type")))
-    if not family or not family.tower:
+    if not family:
         return NO_IMAGES
     if family.settings.text_module:
         try:
@@ -55,6 +55,7 @@ def read_vision_settings(checkpoint: Checkpoint) -> VisionSettings | str:
     if not any(name.startswith(family.settings.tower_prefixes) for name in _tensor_names(checkpoint)):
         return f"{NO_IMAGES}, because its checkpoint has no weights of a vision tower"
     try:
+        checkpoint.confirm(*PROCESSOR_FILES)
         if not _processor_settings(checkpoint, "image_processor", "preprocessor_config.json"):
             return f"{NO_IMAGES}, because its checkpoint has no preprocessor_config.json"
         return _convert(checkpoint, config, family)
@@ -64,7 +65,9 @@ def read_vision_settings(checkpoint: Checkpoint) -> VisionSettings | str:
 
 def _convert(checkpoint: Checkpoint, config: Settings, family: Family) -> VisionSettings:
     images = _processor_settings(checkpoint, "image_processor", "preprocessor_config.json")
-    videos = _processor_settings(checkpoint, "video_processor", "video_preprocessor_config.json")
+    videos = _processor_settings(checkpoint, "video_processor", VIDEO_PROCESSOR_FILE)
+    if "video_processor" in family.settings.__struct_fields__ and not videos:
+        checkpoint.confirm(VIDEO_PROCESSOR_FILE)
     processors = {"image_processor": images, "video_processor": videos or images}
     return msgspec.convert(config | processors, family.settings)
 

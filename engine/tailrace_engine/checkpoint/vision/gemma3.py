@@ -35,3 +35,7 @@ class Gemma3Settings(VisionSettings, frozen=True, kw_only=True):
         size, found = self.vision_config.image_size, self.image_processor.size or {}
         if (found.get("height", 224), found.get("width", 224)) != (size, size):
             raise ValueError(f"the tower reads squares of {size} pixels, but the processor's size is {found}")
+
+    @property
+    def bidirectional_tokens(self) -> int:
+        return self.mm_tokens_per_image

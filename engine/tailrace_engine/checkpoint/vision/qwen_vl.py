@@ -72,6 +72,13 @@ class QwenVLSettings(VisionSettings, frozen=True, kw_only=True):
                     f"the tower's {', '.join(defaults)} are {tower}, but a processor's are "
                     f"{processor.patch_shape}"
                 )
+        if not isinstance(rate := self.tokens_per_second, int | float) or not 0 < rate <= 1000:
+            raise ValueError(f"tokens_per_second is {rate!r}, and must be above 0 and at most 1000")
+
+    @property
+    def tokens_per_second(self) -> Any:
+        """So many of Qwen2.5-VL's positions pass in a second of video."""
+        return self.vision_config.get("tokens_per_second", 4)
 
 
 class Qwen3VLSettings(QwenVLSettings, frozen=True, kw_only=True):

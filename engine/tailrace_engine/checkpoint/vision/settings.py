@@ -42,6 +42,11 @@ class VisionSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     model_type: str
 
+    @property
+    def bidirectional_tokens(self) -> int:
+        """The most tokens of an image that attend to each other in both directions."""
+        return 0
+
     def text_settings(self, settings: Settings) -> Settings:
         """The decoder's config, given all of config.json."""
         return settings

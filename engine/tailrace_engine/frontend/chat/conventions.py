@@ -43,6 +43,18 @@ def reads_tools(template: str) -> bool:
     )
 
 
+@lru_cache(16)
+def reads_content(tokenizer: Tokenizer, template: str, *, as_parts: bool) -> bool:
+    """Whether the template shows a message's text when its content is a list of parts, or else a string."""
+    content = [text_part(_PROBE_QUESTION)] if as_parts else _PROBE_QUESTION
+    with suppress(Exception):  # A template is a program, and may raise anything.
+        text = tokenizer.pretrained.apply_chat_template(
+            [{"role": "user", "content": content}], chat_template=template, tokenize=False
+        )
+        return _PROBE_QUESTION in text and repr(_PROBE_QUESTION) not in text
+    return False
+
+
 class CallConventions(NamedTuple):
     has_short_ids: bool = False  # Mistral's templates insist on nine letters or digits.
     has_text_arguments: bool = False  # DeepSeek's take JSON text, where the others take the object.

@@ -3,22 +3,24 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tailrace.safe_text import excerpt
 from tailrace.wire.messages import Request
 from tailrace.wire.tensors import as_numpy
+from tailrace_engine.checkpoint.vision.families import NO_IMAGES
 from tailrace_engine.frontend.errors import invalid, unsupported
 
 LINE_BREAK = {"type": "text", "text": "\n"}  # This part is dropped where parts are joined with line breaks.
 Message = dict[str, Any]
 ImageParts = Callable[[dict[str, Any], str], list[dict[str, str]]]
-"""Takes an image part and its field's name, and returns the parts that the template gets in its place."""
+"""Takes an image or video part and its field's name, and returns the parts that the template gets for it."""
 
 
 def has_images(request: Request) -> bool:
+    """A video's frames count as images."""
     contents = (message.get("content") for message in request.messages or ())
     return any(_is_image(part) for content in contents if isinstance(content, list) for part in content)
 
@@ -60,11 +62,28 @@ def read_message(message: Message, field: str, images: ImageParts | None, verbat
     return message
 
 
+def refuse_image(reason: str, part: object, field: str) -> NoReturn:
+    raise unsupported(f"{field}: {reason}; send only parts of type text")
+
+
+def with_lines_joined(message: Message) -> Message:
+    """Some templates trim each part, which would lose a line break that is a part of its own."""
+    parts: list[dict[str, str]] = []
+    follows_break = False
+    for part in message["content"]:
+        if (follows_break or part is LINE_BREAK) and "text" in part and parts and "text" in parts[-1]:
+            parts[-1] = text_part(parts[-1]["text"] + part["text"])
+        else:
+            parts.append(part)
+        follows_break = part is LINE_BREAK
+    return message | {"content": parts}
+
+
 def refuse_tensors(value: object, field: str) -> None:
     """The wire format allows a tensor anywhere, but a template would print only the name of its type."""
     if (path := _path_to_tensor(value)) is not None:
         place = excerpt(field + path, 200)
-        raise invalid(f"{place} is a tensor, which only an image may be")
+        raise invalid(f"{place} is a tensor, which only an image or a video may be")
 
 
 def _path_to_tensor(value: object) -> str | None:
@@ -83,7 +102,7 @@ def _is_image(part: object) -> bool:
     return (
         isinstance(part, dict)
         and isinstance(part.get("type"), str)
-        and part["type"] in ("image", "image_url")
+        and part["type"] in ("image", "image_url", "video", "video_url")
     )
 
 
@@ -93,11 +112,11 @@ def text_part(text: str) -> dict[str, str]:
 
 def _part_text(part: object, field: str) -> str:
     if _is_image(part):
-        raise unsupported(f"{field}: this model reads no images, only parts of type text")
+        refuse_image(NO_IMAGES, part, field)
     if isinstance(part, dict) and str(part.get("type")) == "refusal":
         part = {"text": part.get("refusal")}
     if isinstance(part, dict) and str(part.get("type", "text")) != "text":
-        raise unsupported(f"{field}: a part's type must be text, image_url or image")
+        raise unsupported(f"{field}: a part's type must be text, image_url, image, video_url or video")
     if not isinstance(part, dict) or not isinstance(text := part.get("text"), str):
         raise invalid(f'{field} must be {{"type": "text", "text": a string}}')
     return text

@@ -28,6 +28,7 @@ from tailrace_engine.frontend.chat.messages import (
     read_message,
     refuse_tensors,
     text_part,
+    with_lines_joined,
 )
 from tailrace_engine.frontend.errors import invalid, unsupported
 from tailrace_engine.frontend.tokenizer import Tokenizer
@@ -57,6 +58,7 @@ _DIRECTIVES = [flag + letter for flag in ("", "-", "_", "0", "^") for letter in 
 class ChatPrompt:
     """One request's chat. The constructor validates it.
 
+    Without `takes_parts`, the template gets each message's content as one string.
     `verbatim` is for progress whose `input_rules` are 0: no message is rewritten, and nothing is escaped.
     """
 
@@ -67,10 +69,11 @@ class ChatPrompt:
         arrival_ms: int,
         images: ImageParts | None = None,
         *,
+        takes_parts: bool = False,
         verbatim: bool = False,
     ) -> None:
         self._tokenizer, self._pretrained = tokenizer, tokenizer.pretrained
-        self._tools, self._takes_parts, self._verbatim = request.tools or None, images is not None, verbatim
+        self._tools, self._takes_parts, self._verbatim = request.tools or None, takes_parts, verbatim
         template = chat_template(tokenizer, self._tools)
         if not request.messages:
             raise invalid("messages is empty")
@@ -88,8 +91,7 @@ class ChatPrompt:
                 request, messages, bool(call_conventions(tokenizer, template).written_call)
             )
             *before, last = messages[0]["content"]
-            after = [last, text_part(listing)] if images else [text_part(last["text"] + listing)]
-            messages[0]["content"] = before + after
+            messages[0]["content"] = [*before, text_part(last["text"] + listing)]
         if not verbatim:
             messages = [
                 each | {"role": "system"} if each["role"] == "developer" else each for each in messages
@@ -145,7 +147,7 @@ class ChatPrompt:
     def _shaped(self, message: Message) -> Message:
         """Only the template of a model that reads images takes lists of parts."""
         if self._takes_parts:
-            return message
+            return with_lines_joined(message)
         return message | {"content": "\n".join(p["text"] for p in message["content"] if p is not LINE_BREAK)}
 
     def _try_to_render(self, messages: list[Message]) -> str | None:

@@ -1,1 +1,1 @@
-"""Turns the images in a request into tiles of pixels, each with a placeholder in the prompt."""
+"""Turns the images and videos in a request into tiles of pixels, each with a placeholder in the prompt."""

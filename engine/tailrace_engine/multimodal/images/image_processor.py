@@ -1,68 +1,73 @@
-"""Splits images into tiles with transformers' image processor, under a request's `mm_processor_kwargs`."""
+"""What each family's processor does: it turns an image or a video into tiles, and the text around them."""
 
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import numpy as np
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from PIL import Image
 
 from tailrace.safe_text import excerpt
-from tailrace_engine.checkpoint.vision.smolvlm import SmolVLMSettings
-from tailrace_engine.frontend.errors import invalid, too_large
+from tailrace_engine.frontend.errors import invalid
 from tailrace_engine.multimodal.images.image_input import ImageInput
+from tailrace_engine.multimodal.images.parts import Kind, Part
 
-LONGEST_EDGE = 4096  # the processor's own ceiling
-
-# Tiles stay uint8 until they are on the device, because floats are four times the size.
-_AS_BYTES = {"do_rescale": False, "do_normalize": False, "do_pad": False, "return_row_col_info": True}
+Options = TypeVar("Options", bound=msgspec.Struct)
 
 
-class Grid(NamedTuple):
-    """An image's tiles are those of its grid, row by row, and then a thumbnail of the whole image."""
+class Tile(NamedTuple):
+    """What the tower reads at once, and so one `Placeholder`. Bytes are normalized only on the device."""
 
-    rows: int  # both are zero for an image of one tile
-    columns: int
-
-    @property
-    def tiles(self) -> int:
-        return self.rows * self.columns + 1
-
-
-class Size(msgspec.Struct, forbid_unknown_fields=True):
-    longest_edge: Annotated[int, msgspec.Meta(ge=1, le=LONGEST_EDGE)]
+    content: np.ndarray
+    length: int
+    patches: int
+    grid: tuple[int, int] = (0, 0)
+    frame_time: int | None = None
 
 
-class ProcessorOptions(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    do_image_splitting: bool | None = None
-    do_resize: bool | None = None
-    size: Size | None = None
-    resample: Annotated[int, msgspec.Meta(ge=0, le=5)] | None = None
+class Media(NamedTuple):
+    """One image or video."""
+
+    kind: Kind
+    text: str  # what stands for it in a prompt, with a run of the kind's token for each tile
+    tiles: list[Tile]
 
 
-def read_processor_options(given: dict[str, Any] | None) -> dict[str, Any]:
+class Plan(NamedTuple):
+    """What a part will cost, known from its headers, and the function that decodes it."""
+
+    tiles: int
+    tile_tokens: int
+    process: Callable[[], Media]
+
+
+class ImageProcessor(Protocol):
+    """A family's class is made from its settings and the `EngineConfig`."""
+
+    slots: ClassVar[dict[Kind, tuple[str, ...]]]  # what a chat template may write for a part, longest first
+    slot_borders: ClassVar[tuple[str, str]] = "", ""  # what it writes around the shortest of them
+    size_option: ClassVar[str]  # the one of `mm_processor_kwargs` that saves tokens
+    tile_name: ClassVar[str] = "tiles"  # for errors
+    bidirectional: ClassVar[bool] = False
+    tokens: dict[Kind, tuple[str, int]]  # the name and ID of the token that a tile's embeddings replace
+
+    def plan(self, parts: list[Part], frames: list[list[ImageInput]], options: dict[str, Any]) -> list[Plan]:
+        """`options` are the request's `mm_processor_kwargs`, unchecked."""
+
+    def read_mm_inputs(
+        self, inputs: dict[str, Any], parts: list[Part] | None, max_tokens: int
+    ) -> list[Media]:
+        """Each kind is in its own order. Without a chat there are no `parts`, and only the tiles are used."""
+
+
+def read_options(given: dict[str, Any], kind: type[Options], field: str = "mm_processor_kwargs") -> Options:
     try:
-        options: dict[str, Any] = msgspec.to_builtins(msgspec.convert(given or {}, ProcessorOptions))
+        return msgspec.convert(given, kind)
     except msgspec.ValidationError as error:
-        allowed = ", ".join(ProcessorOptions.__struct_fields__)
-        raise invalid(f"mm_processor_kwargs may set {allowed}: {excerpt(str(error), 160)}") from None
-    return options
+        allowed = ", ".join(kind.__struct_fields__)
+        raise invalid(f"{field} may set {allowed}: {excerpt(str(error), 160)}") from None
 
 
-class ImageProcessor:
-    def __init__(self, settings: SmolVLMSettings) -> None:
-        self._processor: Any = Idefics3ImageProcessorPil.from_dict(settings.image_processor)
-
-    def num_tiles(self, image: ImageInput, options: dict[str, Any]) -> int:
-        """How many tiles `split` will give, from the image's size alone."""
-        if not options.get("do_resize", self._processor.do_resize):
-            if (longest := max(image.height, image.width)) > LONGEST_EDGE:
-                raise too_large(f"with do_resize off, a side may have {LONGEST_EDGE} pixels, not {longest}")
-            options = options | {"size": {"longest_edge": longest}}
-        tiles: int = self._processor.get_number_of_image_patches(image.height, image.width, options)[0]
-        return max(1, tiles)
-
-    def split(self, image: ImageInput, options: dict[str, Any]) -> tuple[Grid, list[np.ndarray]]:
-        """Each tile is uint8 `[3, size, size]`."""
-        output = self._processor([[image.decode()]], **options, **_AS_BYTES)
-        tiles = [np.ascontiguousarray(tile, np.uint8) for tile in output["pixel_values"][0]]
-        return Grid(output["rows"][0][0], output["cols"][0][0]), tiles
+def resized(image: Image.Image, height: int, width: int, resample: int) -> np.ndarray:
+    """uint8 `[3, height, width]`."""
+    return np.ascontiguousarray(np.asarray(image.resize((width, height), resample)).transpose(2, 0, 1))

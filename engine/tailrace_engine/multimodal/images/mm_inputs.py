@@ -1,6 +1,6 @@
 """Validates `mm_inputs`, the tensors of a producer that ran the image processor itself."""
 
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -9,22 +9,15 @@ from tailrace.safe_text import excerpt
 from tailrace.wire.errors import RequestError
 from tailrace.wire.tensors import as_numpy
 from tailrace_engine.frontend.errors import invalid, too_large
-from tailrace_engine.multimodal.images.image_processor import Grid
 
-NAMES = ("pixel_values", "pixel_attention_mask", "rows", "cols")
 MAX_LEVEL = 256  # No processor gives larger values, and far larger ones would overflow in the encoder.
+# A processor returns these beside the pixels, and the prompt already says all that they do.
+TEXT_NAMES = "input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "video_metadata"
 
 _Index = Annotated[int, msgspec.Meta(ge=0)]
 _FORMS = (
     'a tensor, {"batched": tensor}, {"flat": tensor, "slices": [[start, stop], ...]} or {"shared": tensor}'
 )
-
-
-class Item(NamedTuple):
-    """One item of the processor's batch, which holds one or more images."""
-
-    tiles: list[np.ndarray]  # float32 `[3, size, size]`
-    grids: list[Grid] | None  # if the producer gave them
 
 
 class _Layout(msgspec.Struct, forbid_unknown_fields=True):
@@ -35,25 +28,39 @@ class _Layout(msgspec.Struct, forbid_unknown_fields=True):
     count: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
-def read_items(inputs: dict[str, Any], size: int, max_tiles: int) -> list[Item]:
-    """Slices may overlap, so `max_tiles` is checked before any pixel is read."""
-    inputs = {name: value for name, value in inputs.items() if value is not None}
-    if unknown := [name for name in inputs if name not in NAMES]:
-        raise _invalid("", f"may hold {', '.join(NAMES)}, not '{excerpt(str(unknown[0]))}'")
-    if "pixel_values" not in inputs or ("rows" in inputs) != ("cols" in inputs):
-        raise _invalid("", "must hold pixel_values, and either both of rows and cols or neither")
-    fields = {name: _split(value, f".{name}", max_tiles) for name, value in inputs.items()}
-    counts = {name: len(parts) for name, parts in fields.items() if isinstance(parts, list)}
-    if len({*counts.values()}) > 1:
-        raise _invalid("", f"must have the same number of items under each name, not {counts}")
-    count = max(counts.values(), default=1)
-    columns = {name: parts if isinstance(parts, list) else [parts] * count for name, parts in fields.items()}
-    columns["pixel_values"] = [_as_tiles(pixels, size) for pixels in columns["pixel_values"]]
-    _check_count(sum(map(len, columns["pixel_values"])), "tiles", max_tiles)
-    return [_item(**{name: parts[n] for name, parts in columns.items()}) for n in range(count)]
+def given_inputs(inputs: dict[str, Any], names: tuple[str, ...], ignored: tuple[str, ...]) -> dict[str, Any]:
+    inputs = {name: value for name, value in inputs.items() if value is not None and name not in ignored}
+    if unknown := [name for name in inputs if name not in names]:
+        raise invalid_input("", f"may hold {', '.join(names)}, not '{excerpt(str(unknown[0]))}'")
+    return inputs
 
 
-def _split(value: Any, field: str, most: int) -> list[np.ndarray] | np.ndarray:
+def read_rows(inputs: dict[str, Any], name: str, kinds: str, shape: tuple[int, ...], most: int) -> np.ndarray:
+    """`[rows, *shape]` of one of NumPy's `kinds` of type, which is all of a value's items end to end."""
+    value = inputs[name] if isinstance(inputs[name], dict) else {"shared": inputs[name]}
+    items = split_items(value, f".{name}", most)
+    items = items if isinstance(items, list) else [items]
+    for item in items:
+        if item.dtype.kind not in kinds or item.shape[max(0, item.ndim - len(shape)) :] != shape:
+            expected = ", ".join(map(str, ("n", *shape)))
+            numbers = "numbers" if {*"if"} <= {*kinds} else "floats" if "f" in kinds else "integers"
+            raise invalid_input(
+                f".{name}", f"must be {numbers} with shape [{expected}], not {described(item)}"
+            )
+    items = [item.reshape(-1, *shape) for item in items]
+    check_count(sum(map(len, items)), f"rows of {name}", most, "rows")
+    return np.concatenate(items) if len(items) > 1 else items[0]
+
+
+def as_pixels(values: np.ndarray, name: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        pixels = values.astype(np.float32, order="C", copy=False)
+    if not -MAX_LEVEL <= pixels.min() <= pixels.max() <= MAX_LEVEL:  # NaN fails this test too.
+        raise invalid_input(f".{name}", f"must be finite, and normalized to within {MAX_LEVEL} of zero")
+    return pixels
+
+
+def split_items(value: Any, field: str, most: int) -> list[np.ndarray] | np.ndarray:
     """Returns a list with each item's part, or the one tensor that any number of items share."""
     try:
         given = value if isinstance(value, dict) else {"batched": value}
@@ -62,18 +69,18 @@ def _split(value: Any, field: str, most: int) -> list[np.ndarray] | np.ndarray:
             case ["shared"]:
                 return np.asarray(as_numpy(layout.shared))
             case ["count", "shared"] if layout.count:
-                _check_count(layout.count, "items", most)
+                check_count(layout.count, "items", most)
                 return [np.asarray(as_numpy(layout.shared))] * layout.count
             case ["batched"]:
                 batch = np.asarray(as_numpy(layout.batched))
-                _check_count(len(batch), "items", most)
+                check_count(len(batch), "items", most)
                 return [np.asarray(part) for part in batch]
             case ["flat", "slices"]:
-                _check_count(len(layout.slices), "items", most)
+                check_count(len(layout.slices), "items", most)
                 return _slice(np.asarray(as_numpy(layout.flat)), layout.slices, field)
     except (TypeError, ValueError, OverflowError, msgspec.ValidationError):
         pass
-    raise _invalid(field, f"must be {_FORMS}")
+    raise invalid_input(field, f"must be {_FORMS}")
 
 
 def _slice(flat: np.ndarray, slices: Any, field: str) -> list[np.ndarray]:
@@ -85,78 +92,23 @@ def _slice(flat: np.ndarray, slices: Any, field: str) -> list[np.ndarray]:
         start, stop, *step = msgspec.convert(given, list[_Index | None], strict=False)
         start, stop = start or 0, len(flat) if stop is None else stop
         if not start < stop <= len(flat) or step not in ([], [None], [1]):
-            raise _invalid(
+            raise invalid_input(
                 field, f"has {len(flat)} rows, so each slice must be [start, stop] with start < stop <= that"
             )
         parts.append(flat[start:stop])
     return parts
 
 
-def _as_tiles(pixels: np.ndarray, size: int) -> np.ndarray:
-    if pixels.dtype.kind != "f" or pixels.ndim > 4 or pixels.shape[-3:] != (3, size, size):
-        raise _invalid(
-            ".pixel_values",
-            f"must give each item floats with shape [tiles, 3, {size}, {size}], not {_described(pixels)}",
-        )
-    return pixels.reshape(-1, 3, size, size)
-
-
-def _item(
-    pixel_values: np.ndarray,
-    pixel_attention_mask: np.ndarray | None = None,
-    rows: np.ndarray | None = None,
-    cols: np.ndarray | None = None,
-) -> Item:
-    is_real = np.asarray(pixel_values.any(axis=(1, 2, 3)))  # The processor pads with tiles of zeros.
-    with np.errstate(over="ignore"):
-        tiles = list(pixel_values[is_real].astype(np.float32, order="C", copy=False))
-    if not tiles:
-        raise _invalid(".pixel_values", "must give each item a tile that is not all zeros, which is padding")
-    if not all(np.abs(tile).max() <= MAX_LEVEL for tile in tiles):  # NaN fails this test too.
-        raise _invalid(".pixel_values", f"must be finite, and normalized to within {MAX_LEVEL} of zero")
-    if pixel_attention_mask is not None:
-        _check_mask(pixel_attention_mask, is_real, pixel_values.shape[-1])
-    return Item(tiles, None if rows is None or cols is None else _grids(rows, cols, len(tiles)))
-
-
-def _check_mask(mask: np.ndarray, is_real: np.ndarray, size: int) -> None:
-    shape = len(is_real), size, size
-    if mask.dtype.kind not in "biuf" or mask.shape not in (shape, shape[1:]):
-        raise _invalid(
-            ".pixel_attention_mask",
-            f"must give an item numbers of shape {list(shape)} or {list(shape[1:])}, not {_described(mask)}",
-        )
-    if not (np.broadcast_to(mask, shape)[is_real] == 1).all():
-        raise _invalid(".pixel_attention_mask", "must be all ones on a tile that is not padding")
-
-
-def _grids(rows: np.ndarray, cols: np.ndarray, tiles: int) -> list[Grid]:
-    if {rows.dtype.kind, cols.dtype.kind} - {*"iu"} or not rows.size == cols.size <= tiles:
-        raise _invalid(
-            "",
-            f"must have an integer in rows and in cols for each image, not {_described(rows)} and "
-            f"{_described(cols)}",
-        )
-    grids = list(map(Grid, rows.ravel().tolist(), cols.ravel().tolist()))
-    if any(min(grid) < 1 and any(grid) for grid in grids) or sum(grid.tiles for grid in grids) != tiles:
-        raise _invalid(
-            "",
-            f"has an item of {tiles} tiles with rows and cols {excerpt(str([*map(list, grids)]))}: an image "
-            "must have rows * cols + 1 tiles, and both are 0 if it has one",
-        )
-    return grids
-
-
-def _check_count(count: int, things: str, most: int) -> None:
+def check_count(count: int, things: str, most: int, unit: str = "tiles") -> None:
     if not count:
-        raise _invalid("", f"has no {things}")
+        raise invalid_input("", f"has no {things}")
     if count > most:
-        raise too_large(f"mm_inputs has {count} {things}, and the context holds at most {most} tiles")
+        raise too_large(f"mm_inputs has {count} {things}, and a request holds at most {most} {unit}")
 
 
-def _described(tensor: np.ndarray) -> str:
+def described(tensor: np.ndarray) -> str:
     return f"{tensor.dtype.name} with shape {list(tensor.shape)}"
 
 
-def _invalid(field: str, problem: str) -> RequestError:
+def invalid_input(field: str, problem: str) -> RequestError:
     return invalid(f"mm_inputs{field} {problem}")
