@@ -1,6 +1,6 @@
 """What passes between the frontend and the core, which may be in different processes."""
 
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
@@ -107,13 +107,24 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     prompt_logprobs: int | None = None
     beam_width: int = 0
     length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    no_repeat_ngram_size: int = 0
+    forced_bos_token_id: int | None = None  # the output's first token
+    forced_eos_token_id: int | None = None  # the last token of an output that reaches `max_tokens`
     blank_tokens: int = 0  # This many leading tokens stand for embeddings, and no logits processor sees them.
 
     def finish_reason(self, token_id: int, length: int) -> FinishReason | None:
         """Why an output of `length` tokens, whose last is `token_id`, ends there."""
         if token_id in self.eos_token_ids or token_id in self.stop_token_ids:
-            return "stop"
+            is_forced = length == self.max_tokens and token_id == self.forced_eos_token_id
+            return "length" if is_forced else "stop"
         return "length" if length >= self.max_tokens else None
+
+    def forced_token(self, length: int) -> int | None:
+        """The token that must follow an output of `length` tokens, if one must."""
+        if length == self.max_tokens - 1 and self.forced_eos_token_id is not None:
+            return self.forced_eos_token_id
+        return None if length else self.forced_bos_token_id
 
 
 class TokenLogprobs(msgspec.Struct, array_like=True, gc=False):
@@ -151,6 +162,7 @@ class EncoderInput(msgspec.Struct, frozen=True):
 
     digest: bytes
     content: Any
+    length: int = 0  # of a text, in tokens. Sound has none, as it is padded to the encoder's positions.
 
 
 class States(msgspec.Struct, array_like=True, gc=False):
@@ -175,6 +187,11 @@ class CoreRequest(Attachments, kw_only=True, omit_defaults=True):
     encoder_input: EncoderInput | None = None
     state_range: tuple[int, int] | None = None  # the positions whose final hidden states are wanted
     states_from: dict[int, int] = {}  # for each sample, the first position whose state the frontend lacks
+
+    @property
+    def source_length(self) -> int:
+        """The tokens of a prompt that goes to an encoder. `prompt_token_ids` then only start the decoder."""
+        return self.encoder_input.length if self.encoder_input else 0
 
 
 class RequestUpdate(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):

@@ -9,6 +9,8 @@ from tailrace_engine.frontend.tokenizer import Tokenizer
 from tailrace_engine.kv_transfer.planner import TransferPlanner
 from tailrace_engine.pooling.input_processor import PoolingProcessor
 from tailrace_engine.pooling.sequence_group import enable_pooling
+from tailrace_engine.seq2seq.input_processor import Seq2SeqProcessor
+from tailrace_engine.seq2seq.prompt_processor import SourceProcessor
 from tailrace_engine.speculation.factory import default_proposer, start_proposer
 from tailrace_engine.speculation.proposer import Proposer
 from tailrace_engine.speculation.speculator import Speculator
@@ -24,6 +26,9 @@ def start_frontend(checkpoint: Checkpoint, config: EngineConfig) -> Frontend:
         from tailrace_engine.multimodal.speech.input_processor import SpeechProcessor
 
         return Frontend(PromptProcessor(tokenizer), SpeechProcessor(checkpoint, config, tokenizer))
+    if checkpoint.is_seq2seq:
+        sources = SourceProcessor(tokenizer)
+        return Frontend(sources, Seq2SeqProcessor(checkpoint, config, sources))
     if isinstance(vision := read_vision_settings(checkpoint), str):
         prompts = PromptProcessor(tokenizer, no_images=vision)
         unserved = dict.fromkeys(("mm_inputs", "mm_processor_kwargs"), vision) | _NO_SPEECH

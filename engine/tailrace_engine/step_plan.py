@@ -30,6 +30,7 @@ class NewRow(Attachments):
     state_range: tuple[int, int] | None = None
     placeholders: tuple[Placeholder, ...] = ()
     encoder_input: EncoderInput | None = None  # It is set only if the cross-attention blocks are unwritten.
+    encoder_length: int = 0  # `EncoderInput.length`, whether they are written or not
 
 
 class Span(msgspec.Struct, array_like=True, gc=False):

@@ -80,10 +80,9 @@ class Preprocessor:
                 limit = f"--step-timeout ({self._timeout_seconds:g} s)"
                 raise RequestError("failed", f"preparing the request took longer than {limit}") from None
         sampling = request.sampling or Sampling()
-        claim.width, claim.is_streamed = (
-            num_samples(sampling),
-            output_kind(sampling, request.output) != "final",
-        )
+        beams = state.core_request.params.beam_width if state.core_request else 0  # A model may choose them.
+        claim.width = max(beams, num_samples(sampling))
+        claim.is_streamed = not beams and output_kind(sampling, request.output) != "final"
         return state
 
     async def refuse(self, claim: Claim, error: RequestError) -> Result:

@@ -13,6 +13,7 @@ from tailrace_engine.checkpoint.revision import folder_revision
 T = TypeVar("T")
 
 SPEECH_MODEL_TYPE = "whisper"
+_SEQ2SEQ_MODEL_TYPES = ("bart", "t5", "mt5")
 _ENCODER_MODEL_TYPES = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert")
 
 _WANTED_FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -43,6 +44,11 @@ class Checkpoint(msgspec.Struct, frozen=True):
     @property
     def is_speech_model(self) -> bool:
         return bool(self.model_type == SPEECH_MODEL_TYPE)
+
+    @property
+    def is_seq2seq(self) -> bool:
+        """Whether an encoder reads the prompt. A checkpoint may also hold BART's decoder by itself."""
+        return self.model_type in _SEQ2SEQ_MODEL_TYPES and not self.architecture.endswith("ForCausalLM")
 
     @property
     def is_encoder(self) -> bool:

@@ -6,6 +6,7 @@ from collections import Counter, deque
 
 from tailrace_engine.core.sequence import Sequence, Status
 from tailrace_engine.kv_cache.manager import KVCacheManager, Prefix
+from tailrace_engine.kv_cache.specs import CrossAttentionSpec
 from tailrace_engine.messages import CoreInfo
 from tailrace_engine.step_plan import NewRow, Span, StepPlan
 
@@ -25,6 +26,9 @@ class Scheduler:
         self.max_samples = min(info.max_step_tokens, max(info.max_seqs, 1 + max_drafts))
         self._info, self._block_size, self._prefix_caching = info, info.block_size, prefix_caching
         self._max_tokens = info.max_step_tokens - info.overrun_tokens
+        self._has_text_encoder = any(
+            isinstance(s, CrossAttentionSpec) and not s.is_padded for s in info.kv_specs
+        )
         self._free_rows = list(reversed(range(info.max_seqs)))
         self._ids = itertools.count()
         self._displaced: set[int] = set()
@@ -106,6 +110,9 @@ class Scheduler:
             ]
         )
         free = (self.kv.num_free_blocks - len(self.running)) * self._block_size  # Each keeps a block to grow.
+        if self._has_text_encoder:  # A prompt takes cross-attention blocks, once for all its sequences.
+            sources = {s.request.key: s.request.source_length for s in self.waiting if not s.fork_parent}
+            free, waiting = self.kv.cross.num_free * self._block_size, waiting + sum(sources.values())
         backlog = _STEPS_OF_BACKLOG * self._max_tokens - prefilling
         return rows, max(0, min(free, backlog) - waiting)
 
@@ -244,7 +251,7 @@ class Scheduler:
 
     def _encoder_cost(self, sequence: Sequence) -> int:
         encoder_input = sequence.request.encoder_input
-        return self.kv.num_encoder_tokens(encoder_input.digest) if encoder_input else 0
+        return self.kv.cross.num_encoder_tokens(encoder_input) if encoder_input else 0
 
     def _add_span(self, sequence: Sequence, count: int) -> None:
         end = sequence.num_computed_tokens + count
@@ -273,7 +280,8 @@ class Scheduler:
     def _admit(self, sequence: Sequence) -> bool:
         """Give a sequence a row and blocks, starting from as much KV as exists."""
         prefix, start = self._reusable_kv(sequence)
-        tables = self.kv.allocate(prefix, start, sequence.num_tokens)
+        request, encoder_cost = sequence.request, self._encoder_cost(sequence)
+        tables = self.kv.allocate(prefix, start, sequence.num_tokens, request.encoder_input)
         if tables is None:
             return False
         is_restored = start > prefix.num_tokens
@@ -281,10 +289,9 @@ class Scheduler:
             self.kv.swap_in(sequence.id, tables if is_restored else None)
         if not is_restored:
             sequence.num_computed_tokens = sequence.num_cached_tokens = start
-        request, encoder_cost = sequence.request, self._encoder_cost(sequence)
-        if request.encoder_input:
-            self.kv.allocate_cross(tables, request.encoder_input.digest, is_cached=not encoder_cost)
-            self._encoder_tokens += encoder_cost
+        if not encoder_cost:
+            sequence.num_cached_tokens += request.source_length
+        self._encoder_tokens += encoder_cost
         sequence.status, sequence.row, sequence.tables = Status.RUNNING, self._free_rows.pop(), tables
         sequence.num_launched_tokens, sequence.fork_parent = 0, None
         self._stop_waiting(sequence)
@@ -301,6 +308,7 @@ class Scheduler:
                 state_range=request.state_range,
                 placeholders=request.placeholders,
                 encoder_input=request.encoder_input if encoder_cost else None,
+                encoder_length=request.source_length,
                 attachments=request.attachments,
             )
         )
@@ -361,6 +369,7 @@ class Scheduler:
         """Free rows and blocks for waiting sequences of a higher priority. Returns the tokens they need."""
         running, kv = self.running, self.kv
         rows = blocks = reserved = 0
+        claimants: list[Sequence] = []
         for sequence in self.waiting:  # Victims join this list behind the sequence, so the loop is safe.
             priority = sequence.request.priority
             if not running or running[-1].request.priority <= priority:
@@ -374,12 +383,24 @@ class Scheduler:
             tokens_left = self._max_tokens - reserved - sum(p.num_ready_tokens for p in peers)
             if tokens_left <= 0 or blocks > kv.num_free_blocks + preemptible_blocks:
                 break
-            while rows > len(self._free_rows) or blocks > kv.num_free_blocks:
+            claimants.append(sequence)
+            if not self._sources_fit(claimants, peers):
+                break
+            while (
+                rows > len(self._free_rows)
+                or blocks > kv.num_free_blocks
+                or not self._sources_fit(claimants, running)
+            ):
                 if len(running) == len(peers):
                     return reserved
                 self._preempt(sequence)
             reserved += min(tokens_left, sequence.num_tokens - start)
         return reserved
+
+    def _sources_fit(self, waiting: list[Sequence], running: list[Sequence]) -> bool:
+        """Whether the cross-attention blocks can hold all these sequences' prompts at once."""
+        sources = (sequence.request.encoder_input for sequence in itertools.chain(waiting, running))
+        return not self._has_text_encoder or self.kv.cross.can_hold(filter(None, sources))
 
     def _note_overtaken(self) -> None:
         """Report the waiting requests whose place a higher priority has taken, so they can be handed back.

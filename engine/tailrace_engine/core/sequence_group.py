@@ -133,14 +133,13 @@ class BeamGroup(SequenceGroup):
     """One sequence for each live beam. When every beam has its candidates, the best of them go on."""
 
     def __init__(self, request: CoreRequest, scheduler: Scheduler, grammars: Grammars) -> None:
-        self._search = BeamSearch(request.params)
+        self._search = BeamSearch(request.params, request.prompt_token_ids)
         self._candidates: dict[int, list[TokenLogprobs]] = {}
         for moves in request.beam_rounds:
             self._search.apply(moves)
         outputs = [[token.token_ids[0] for token in beam.tokens()] for beam in self._search.live]
         super().__init__(request, dict(enumerate(outputs)), scheduler, grammars)
-        if not request.beam_rounds:
-            self.sequences[0].num_pending_forks = request.params.beam_width - 1
+        self.sequences[0].num_pending_forks = self._search.num_pending_forks
 
     def _take_sample(
         self, sequence: Sequence, sample: int, result: StepResult, update: RequestUpdate
@@ -170,7 +169,8 @@ class BeamGroup(SequenceGroup):
             else:
                 child = parent
                 child.token_ids.append(token_id)
-                child.index, child.awaits_siblings, child.num_pending_forks = index, False, 0
+                child.index, child.awaits_siblings = index, False
+                child.num_pending_forks = self._search.num_pending_forks
             children.setdefault(parent, []).append(child)
             beams[index] = child
         self.sequences = {index: old for index, old in self.sequences.items() if old not in children}

@@ -104,17 +104,21 @@ class GenerationState:
         progress: list[bytes],
         states: HiddenStates | None = None,
         new_parser: Callable[[], ParsedOutput] | None = None,
+        *,
+        asked_for_beams: bool = True,
     ) -> None:
+        """Usage counts every beam's tokens, unless the beams are the model's choice and not the caller's."""
         sampling, params = request.sampling or Sampling(), core_request.params
         self.key, self.n = core_request.key, num_outputs(sampling)
-        self.prompt_tokens = len(core_request.prompt_token_ids)
+        prompt = _source_tokens(core_request) or core_request.prompt_token_ids
+        self.prompt_tokens = len(prompt)
         self._params, self._lora_digest, self._checkpoint = params, core_request.lora_digest, checkpoint
         self._kind = kind = output_kind(sampling, request.output)
         self._returns_matrix, self._continuous_usage = request.return_token_matrix, request.continuous_usage
         self._lora, self._parallel_tool_calls = request.lora or "", request.parallel_tool_calls
         # The first delta has the prompt's IDs, and it was stored together with the first progress.
         returns_prompt = request.return_prompt_token_ids and not (progress and kind == "delta")
-        self._unsent_prompt = core_request.prompt_token_ids if returns_prompt else None
+        self._unsent_prompt = prompt if returns_prompt else None
         self._samples = [
             SampleState(
                 index,
@@ -127,9 +131,9 @@ class GenerationState:
             for index in range(num_samples(sampling))
         ]
         self._num_unfinished = len(self._samples)
-        self._beams = BeamSearch(params) if params.beam_width else None
+        self._beams = BeamSearch(params, core_request.prompt_token_ids) if params.beam_width else None
         self._pacer = CumulativePacer(params, resumes=bool(progress)) if kind == "cumulative" else None
-        self._states = states
+        self._states, self._asked_for_beams = states, asked_for_beams
         self._prompt_logprobs = None
         if params.prompt_logprobs is not None:
             self._prompt_logprobs = PromptLogprobs(
@@ -224,9 +228,12 @@ class GenerationState:
         if self._unsent_prompt and (is_delta or self.finished):
             result.prompt_token_ids, self._unsent_prompt = self._unsent_prompt, None
         if self.finished or self._continuous_usage:
+            generated = self.completion_tokens
+            if self._beams and not self._asked_for_beams and self._failure is None:
+                generated = sum(len(sample.token_ids) for sample in self._returned_samples())
             result.usage = Usage(
                 prompt_tokens=self.prompt_tokens,
-                completion_tokens=self.completion_tokens,
+                completion_tokens=generated,
                 cached_tokens=self._cached_tokens or 0,
                 reasoning_tokens=self._reasoning_tokens(),
             )
@@ -278,7 +285,8 @@ class GenerationState:
             del self._samples[len(self._beams.ended) :]
             for sample, beam in zip(self._samples, self._beams.ended, strict=True):
                 for token in beam.tokens():
-                    sample.push(token.token_ids[0], token)
+                    if sample.push(token.token_ids[0], token):
+                        break
             self._num_unfinished = 0
 
     def _save(self) -> bytes:
@@ -353,7 +361,9 @@ class SampleState:
         self._params, self._saves_logprobs = request.params, saves_logprobs
         self._tokenizer = None if sampling.detokenize is False else tokenizer
         skips_special = sampling.skip_special_tokens is not False
-        self._detokenizer = Detokenizer(tokenizer, request.prompt_token_ids, skips_special)
+        continued = None if _source_tokens(request) else request.prompt_token_ids
+        self._detokenizer = Detokenizer(tokenizer, continued, skips_special)
+        self._min_tokens = sampling.min_tokens or 0  # A model's own least length holds back no stop string.
         self._includes_stop = bool(sampling.include_stop_str_in_output)
         self._stops = StopStrings(stop_strings(sampling), self._includes_stop) if sampling.stop else None
         self._text = bytearray()  # UTF-8
@@ -379,7 +389,7 @@ class SampleState:
             text += self._detokenizer.flush()
         num_decoded = len(text)
         if self._stops is not None:
-            text = self._stops.push(text, may_stop=len(self.token_ids) > self._params.min_tokens)
+            text = self._stops.push(text, may_stop=len(self.token_ids) > self._min_tokens)
             if self._stops.matched is not None:
                 self.finish_reason, self._stop_reason = "stop", self._stops.matched
             elif reason is not None:
@@ -483,6 +493,12 @@ class StopStrings:
             return False
         tail = window[start:]
         return any(stop.startswith(tail) for stop in self._stops)
+
+
+def _source_tokens(request: CoreRequest) -> list[int] | None:
+    """The caller's prompt, if that went to an encoder."""
+    source = request.encoder_input
+    return source.content if source and source.length else None
 
 
 def _append_logprobs(logprobs: Logprobs, token: TokenLogprobs, tokenizer: Tokenizer | None) -> None:

@@ -1,6 +1,6 @@
 """Validates a request's `sampling`, and turns it into the core's `SamplingParams`. Nothing is clamped."""
 
-from collections.abc import Sized
+from collections.abc import Collection, Sized
 from typing import Any
 
 import msgspec
@@ -21,6 +21,7 @@ MAX_STOP_TOKEN_IDS = 256
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_TOKENS = 32  # Every step compares the output with each word, padded to the longest.
 MAX_LOGITS_PROCESSORS = 16
+MAX_NGRAM_SIZE = 64  # Every step makes one pass over a sequence for each token of an n-gram.
 
 # A model's generation config overrides these defaults.
 _MODEL_DEFAULTS = {
@@ -49,6 +50,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "logprobs": (-1, 2**63),
     "prompt_logprobs": (-1, 2**63),
     "length_penalty": (-10, 10),
+    "no_repeat_ngram_size": (0, MAX_NGRAM_SIZE),
 }
 # Beams rank by raw logprobs and are detokenized only at the end, so each option must have a listed value.
 _OFF_FOR_BEAMS: dict[str, tuple[Any, ...]] = {
@@ -89,9 +91,21 @@ def stop_strings(sampling: Sampling) -> list[str]:
     return [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop or []
 
 
+def option_against_beams(sampling: Sampling, beams_take: Collection[str]) -> str | None:
+    """The first option that beam search cannot apply, other than those in `beams_take`."""
+    given = (name for name, off in _OFF_FOR_BEAMS.items() if getattr(sampling, name) not in (None, *off))
+    return next((name for name in given if name not in beams_take), None)
+
+
 class SamplingParamsBuilder:
-    def __init__(self, checkpoint: Checkpoint, config: EngineConfig, tokenizer: Tokenizer) -> None:
-        self._config, self._tokenizer = config, tokenizer
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        config: EngineConfig,
+        tokenizer: Tokenizer,
+        beams_take: Collection[str] = (),
+    ) -> None:
+        self._config, self._tokenizer, self._beams_take = config, tokenizer, beams_take
         model = checkpoint.read_json("generation_config.json") or checkpoint.read_json("config.json")
         self._defaults = _read_defaults(model, checkpoint.name)
         listed = model.get("eos_token_id")
@@ -104,6 +118,7 @@ class SamplingParamsBuilder:
     ) -> SamplingParams:
         sampling = request.sampling or Sampling()
         _check_sampling(sampling, self._config, info)
+        _check_combinations(sampling, self._beams_take)
         n, samples = num_outputs(sampling), num_samples(sampling)
         max_tokens = _max_tokens(sampling, prompt_length, info)
         logprobs = self._top_count(sampling.logprobs, "logprobs", info)
@@ -129,6 +144,8 @@ class SamplingParamsBuilder:
             prompt_logprobs=prompt_logprobs,
             beam_width=sampling.beam_width or 0,
             length_penalty=1.0 if sampling.length_penalty is None else sampling.length_penalty,
+            early_stopping=sampling.early_stopping or False,
+            no_repeat_ngram_size=sampling.no_repeat_ngram_size or 0,
             blank_tokens=0 if request.prompt_embeds is None else prompt_length,
             **self._with_model_defaults(sampling, info),
         )
@@ -139,7 +156,7 @@ class SamplingParamsBuilder:
     def _with_model_defaults(self, sampling: Sampling, info: CoreInfo) -> dict[str, Any]:
         """The options whose defaults come from the model. Beam search uses none of them."""
         if sampling.beam_width:
-            return {}
+            return {"repetition_penalty": sampling.repetition_penalty or 1.0}
         given = {name: getattr(sampling, name) for name in self._defaults}
         options = self._defaults | {name: value for name, value in given.items() if value is not None}
         if not 0 < options["top_k"] < info.vocabulary_size:
@@ -247,7 +264,6 @@ def _check_sampling(sampling: Sampling, config: EngineConfig, info: CoreInfo) ->
     _check_strings("stop", stop_strings(sampling), config.max_stop_strings)
     _check_strings("bad_words", sampling.bad_words or [], MAX_BAD_WORDS)
     _check_tokens(sampling, info)
-    _check_combinations(sampling)
 
 
 def _check_strings(name: str, texts: list[str], limit: int) -> None:
@@ -273,7 +289,11 @@ def _check_tokens(sampling: Sampling, info: CoreInfo) -> None:
         raise _invalid("allowed_token_ids is empty, so no token could be sampled")
 
 
-def _check_combinations(sampling: Sampling) -> None:
+def _check_combinations(sampling: Sampling, beams_take: Collection[str]) -> None:
+    if sampling.truncate_prompt_tokens is not None:
+        raise unsupported(
+            "sampling.truncate_prompt_tokens is served only for T5 and BART: shorten the prompt"
+        )
     name = "beam_width" if sampling.beam_width else "best_of"
     if (samples := getattr(sampling, name)) and sampling.n and samples < sampling.n:
         raise _invalid(f"{name} is {samples}, below n, which is {sampling.n}")
@@ -282,11 +302,12 @@ def _check_combinations(sampling: Sampling) -> None:
     if sampling.max_tokens == 0 and (sampling.prompt_logprobs is None or sampling.beam_width):
         raise _invalid("max_tokens is 0, which only scores a text: give prompt_logprobs and no beam_width")
     if sampling.beam_width:
-        for name, off in _OFF_FOR_BEAMS.items():
-            if getattr(sampling, name) not in (None, *off):
-                raise unsupported(f"sampling.{name} cannot be used with beam_width")
+        if refused := option_against_beams(sampling, beams_take):
+            raise unsupported(f"sampling.{refused} cannot be used with beam_width")
     elif sampling.length_penalty not in (None, 1):
         raise _invalid("length_penalty applies to beam search: give beam_width too")
+    elif sampling.early_stopping:
+        raise _invalid("early_stopping applies to beam search: give beam_width too")
 
 
 def _check_range(name: str, value: float, lowest: float, highest: float) -> None:

@@ -3,7 +3,7 @@
 import re
 from codecs import utf_8_decode
 from collections.abc import Collection
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,12 @@ class Tokenizer:
         self.token_bytes = cache(self._token_bytes)
         self.token_text = cache(lambda token_id: self.token_bytes(token_id).decode(errors="replace"))
 
+    @cached_property
+    def drops_first_space(self) -> bool:
+        """Whether the tokenizer puts a space before a text, which decoding then removes."""
+        spaced = b"".join(map(self.token_bytes, self._lead_in)).startswith(b" ")
+        return spaced and not self.decode(self._lead_in).startswith(" ")
+
     def encode(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
         check_unicode(text, field)
         # Unlike `encode`, the batch call releases the GIL.
@@ -88,19 +94,27 @@ class Tokenizer:
 
 
 class Detokenizer:
-    """Holds back the start of a UTF-8 character until it is whole, even if it began in the prompt."""
+    """Holds back the start of a UTF-8 character until it is whole, even if it began in the prompt.
 
-    def __init__(self, tokenizer: Tokenizer, prompt_token_ids: list[int], skip_special_tokens: bool) -> None:
+    `prompt_token_ids` is None if the output continues no prompt, and is a text of its own.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_token_ids: list[int] | None, skip_special_tokens: bool
+    ) -> None:
         self._token_bytes = tokenizer.token_bytes
         self._skipped = tokenizer.special_token_ids if skip_special_tokens else frozenset()
         self._partial = b""
-        for token_id in prompt_token_ids[-_LONGEST_PARTIAL_CHARACTER:]:
+        self._drops_space = prompt_token_ids is None and tokenizer.drops_first_space
+        for token_id in (prompt_token_ids or [])[-_LONGEST_PARTIAL_CHARACTER:]:
             self.push(token_id)
 
     def push(self, token_id: int) -> str:
         if token_id in self._skipped:
             return ""
         data = self._partial + self._token_bytes(token_id)
+        if self._drops_space:
+            data, self._drops_space = data.removeprefix(b" "), False
         text, used = utf_8_decode(data, "replace", False)
         self._partial = data[used:]
         return text

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from tailrace_engine.kv_cache.block_pool import BlockPool, SlidingWindowPool
+from tailrace_engine.kv_cache.cross_pool import CrossAttentionPool, Source
 from tailrace_engine.kv_cache.specs import (
     NULL_BLOCK,
     CacheShape,
@@ -67,7 +68,8 @@ class BlockChanges(msgspec.Struct):
 class KVCacheManager:
     """Freeing is safe with a step in flight, because a block's next holder writes it in a later step.
 
-    Counts of free blocks are those of the main group. The other groups are sized to run out no sooner.
+    Counts of free blocks are those of the main group. The other groups are sized to run out no sooner,
+    except for `cross`, whose blocks follow the encoder's inputs and are all taken at admission.
     """
 
     def __init__(self, shape: CacheShape, swap_blocks: int = 0) -> None:
@@ -75,12 +77,12 @@ class KVCacheManager:
         self.changes = BlockChanges()
         self.on_cached: Callable[[bytes], None] | None = None
         self.pools: dict[int, BlockPool] = {}  # the self-attention groups, whose blocks follow positions
-        self._cross_pools: dict[int, tuple[BlockPool, int]] = {}  # each with its encoder's positions
+        self.cross = CrossAttentionPool(0, self.block_size, 0)
         self.states = StatePool(0)
         for group, spec in enumerate(shape.specs):
             size = shape.group_blocks(group)
             if isinstance(spec, CrossAttentionSpec):
-                self._cross_pools[group] = BlockPool(size), spec.positions
+                self.cross = CrossAttentionPool(size, self.block_size, spec.positions)
             elif isinstance(spec, RecurrentSpec):
                 self.states = StatePool(size)
             elif isinstance(spec, SlidingWindowSpec):
@@ -90,7 +92,7 @@ class KVCacheManager:
             else:
                 self.pools[group] = BlockPool(size)
         self._main, self._recurrent = shape.main_group, shape.recurrent_group
-        self._free_swap_blocks = swap_blocks
+        self._cross_group, self._free_swap_blocks = shape.cross_group, swap_blocks
         self._swapped: dict[int, int] = {}  # how many blocks each sequence ID has on the host
         self._wanted_by: dict[int, list[bytes]] = {}  # the hash chain of each waiting sequence's ID
         self._wanted: Counter[bytes] = Counter()
@@ -163,14 +165,18 @@ class KVCacheManager:
         _, shared, num_new = self._layout(self._main, prefix, start, length)
         return self.pools[self._main].cost(shared, num_new)
 
-    def allocate(self, prefix: Prefix, start: int, length: int) -> BlockTables | None:
+    def allocate(
+        self, prefix: Prefix, start: int, length: int, source: Source | None = None
+    ) -> BlockTables | None:
         """Tables for a sequence of `length` tokens that computes from `start`. None if blocks are short.
 
         The full blocks of `prefix` are shared. If `start` is past the prefix, the caller fills the blocks
-        between the two, from the swap space or from a KV store.
+        between the two, from the swap space or from a KV store. `source` is the input of an encoder.
         """
         layouts = {group: self._layout(group, prefix, start, length) for group in self.pools}
         if any(pool.cost(*layouts[group][1:]) > pool.num_free for group, pool in self.pools.items()):
+            return None
+        if source and not self.cross.can_allocate(source):
             return None
         tables = BlockTables(start=start, num_hashed=prefix.num_tokens // self.block_size)
         if self.states.size:
@@ -183,6 +189,8 @@ class KVCacheManager:
             if start == prefix.num_tokens and start % self.block_size:  # Copy on write.
                 last = tables.num_hashed
                 self.changes.copies.append((group, prefix.blocks[group][last], table[last]))
+        if source and self._cross_group is not None:
+            tables.blocks[self._cross_group] = self.cross.allocate(source)
         self._update_capacity(tables)
         return tables
 
@@ -257,7 +265,7 @@ class KVCacheManager:
 
     def free(self, tables: BlockTables) -> None:
         for group, table in tables.blocks.items():
-            pool = self.pools[group] if group in self.pools else self._cross_pools[group][0]
+            pool = self.pools.get(group, self.cross)
             pool.release(table[pool.first_block(tables.start) :])
         if tables.state:
             self.states.free(tables.state)
@@ -277,7 +285,7 @@ class KVCacheManager:
 
     def reset_prefix_cache(self) -> int:
         """Returns how many blocks of the main group were cached."""
-        for pool in self.states, *(pool for pool, _ in self._cross_pools.values()):
+        for pool in self.states, self.cross:
             pool.reset_cache()
         return {group: pool.reset_cache() for group, pool in self.pools.items()}[self._main]
 
@@ -312,27 +320,6 @@ class KVCacheManager:
     def is_copy_source(self, tables: BlockTables) -> bool:
         """Whether this step copies one of these blocks, which therefore must not change hands yet."""
         return any(source in tables.blocks[group] for group, source, _ in self.changes.copies)
-
-    def num_encoder_tokens(self, digest: bytes) -> int:
-        """How many positions an encoder must compute for this input. 0 if its keys and values are cached."""
-        groups = self._cross_pools.values()
-        return max(
-            n * (NULL_BLOCK in pool.cached_blocks(self._cross_hashes(digest, n))) for pool, n in groups
-        )
-
-    def allocate_cross(self, tables: BlockTables, digest: bytes, *, is_cached: bool) -> None:
-        """Add the blocks for an encoder's output. Each pool has enough for every row."""
-        for group, (pool, positions) in self._cross_pools.items():
-            hashes = self._cross_hashes(digest, positions)
-            if is_cached:
-                tables.blocks[group] = pool.acquire(pool.cached_blocks(hashes), 0)
-            else:
-                tables.blocks[group] = pool.acquire([], len(hashes))
-                for block, block_hash in zip(tables.blocks[group], hashes, strict=True):
-                    pool.cache(block, block_hash)
-
-    def _cross_hashes(self, digest: bytes, positions: int) -> list[bytes]:
-        return [digest + index.to_bytes(4) for index in range(self._blocks_for(positions))]
 
     def _layout(self, group: int, prefix: Prefix, start: int, length: int) -> tuple[int, list[int], int]:
         """A new table as its number of null entries, its shared blocks, and its number of new blocks."""

@@ -28,9 +28,10 @@ class SlidingWindowSpec(AttentionSpec, frozen=True):
 
 
 class CrossAttentionSpec(AttentionSpec, frozen=True):
-    """The layer keeps the `positions` outputs of an encoder, which are written once, before any token."""
+    """The layer keeps up to `positions` outputs of an encoder, which are written once, before any token."""
 
     positions: int
+    is_padded: bool = True  # Every input has all the positions, as a window of sound does.
 
 
 class LatentAttentionSpec(msgspec.Struct, frozen=True, tag=True):
@@ -88,11 +89,17 @@ class CacheShape(NamedTuple):
     def recurrent_group(self) -> int | None:
         return next((group for group, spec in enumerate(self.specs) if isinstance(spec, RecurrentSpec)), None)
 
+    @property
+    def cross_group(self) -> int | None:
+        return next((n for n, spec in enumerate(self.specs) if isinstance(spec, CrossAttentionSpec)), None)
+
     def group_blocks(self, group: int) -> int:
         """A window beside the main group gets only what a full batch can hold, to leave it the memory."""
         spec = self.specs[group]
         if isinstance(spec, CrossAttentionSpec):
-            return self.max_seqs * self.blocks_for(spec.positions)
+            # Prompts of any length get as many blocks as the outputs, so the longest one fits by itself.
+            full_batch = self.max_seqs * self.blocks_for(spec.positions)
+            return full_batch if spec.is_padded else min(full_batch, self.num_blocks)
         if isinstance(spec, RecurrentSpec):
             # States get as much memory as the main group, and at least a state and a snapshot for each row.
             return max(2 * self.max_seqs + 2, self.num_blocks // self.blocks_per_state)

@@ -84,11 +84,14 @@ class Attention:
 
 
 class CrossAttention:
-    """Attention to an encoder's `positions` outputs, whose keys and values are stored before any query."""
+    """Attention to up to `positions` outputs of an encoder, which are stored before any query."""
 
-    def __init__(self, loader: Loader, heads: Heads, positions: int, scale: float | None = None) -> None:
+    def __init__(
+        self, loader: Loader, heads: Heads, positions: int, scale: float | None = None, *, is_padded: bool
+    ) -> None:
         self._kernels, self._head_size, self._scale = loader.kernels, heads.size, scale or heads.size**-0.5
-        spec = CrossAttentionSpec(len(loader.shard.own(heads.kv_heads)), heads.size, heads.size, positions)
+        kv_heads = len(loader.shard.own(heads.kv_heads))
+        spec = CrossAttentionSpec(kv_heads, heads.size, heads.size, positions, is_padded)
         self._group, self._index = loader.kv_layout.declare(spec, takes_space=not loader.dry)
 
     def store(self, keys_and_values: Tensor, group_cache: Tensor, slots: Tensor) -> None:

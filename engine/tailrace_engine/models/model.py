@@ -26,6 +26,11 @@ class AudioEncoder(Protocol):
         """Encode one window, and write each decoder layer's keys and values to the cross-attention cache."""
 
 
+class TextEncoder(Protocol):
+    def encode(self, token_ids: Tensor, lengths: Sequence[int], cross_kv: Tensor, slots: Tensor) -> None:
+        """As `AudioEncoder.encode`, for texts of `lengths` tokens that lie end to end."""
+
+
 class Model(Protocol):
     hidden_size: int
     vocabulary_size: int
@@ -43,6 +48,7 @@ class Model(Protocol):
     mrope: MRope | None = None  # An image takes a grid of positions, through `ForwardContext.cos_sin`.
     bidirectional_tokens: int = 0  # in its longest `bidirectional` placeholder, on every rank
     audio_encoder: AudioEncoder | None = None
+    text_encoder: TextEncoder | None = None  # Its input may be as long as `context_limit`.
     kv_shard: str = ""  # On one rank of a split model, this names the layers and heads in its KV cache.
 
     def forward(self, token_ids: Tensor, context: ForwardContext, wanted: Tensor) -> Tensor:

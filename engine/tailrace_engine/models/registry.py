@@ -3,9 +3,12 @@
 import pkgutil
 from pathlib import Path
 
+import msgspec
+
 from tailrace.wire.errors import TailraceError
 from tailrace_engine.checkpoint.files import SPEECH_MODEL_TYPE, Checkpoint
 from tailrace_engine.checkpoint.model_config import (
+    Settings,
     classifier_tensors,
     read_head,
     read_settings,
@@ -54,6 +57,9 @@ DECODERS = {
 }
 """The module and class of each family on Tailrace's own layers. Any other runs through transformers."""
 
+SEQ2SEQ = {"bart": "bart.Bart", "mt5": "t5.MT5", "t5": "t5.T5"}
+_SEQ2SEQ_GENERATORS = "ForConditionalGeneration", "WithLMHeadModel", "BartModel"  # The last has a tied head.
+
 
 def decoder_class(model_type: str) -> type[Decoder]:
     family: type[Decoder] = pkgutil.resolve_name(f"{__package__}.{DECODERS[model_type]}")
@@ -69,6 +75,8 @@ def load_model(
     settings = read_settings(folder)
     if settings.get("model_type") == SPEECH_MODEL_TYPE and not runs_own_code(settings, trust_remote_code):
         return load_whisper(folder, kernels, max_positions)
+    if Checkpoint(folder.name, "", str(folder)).is_seq2seq and not runs_own_code(settings, trust_remote_code):
+        return _load_seq2seq(folder, settings, kernels, max_positions)
     # Importing transformers' models takes seconds, which no other family should pay.
     from tailrace_engine.models.transformers_backend.loading import load_from_transformers
 
@@ -104,6 +112,22 @@ def load_decoder(folder: Path, loader: Loader, config: DecoderConfig, max_positi
     files.unread -= classifier_tensors(read_settings(folder))  # The pooler reads them.
     if shard.tp_rank == 0:  # The first stage answers for every tensor that is in no stage's layers.
         files.refuse_unused(tuple(model.layer_prefixes) if shard.stage else ("",))
+    return_freed_memory()
+    return model
+
+
+def _load_seq2seq(folder: Path, settings: Settings, kernels: Kernels, max_positions: int | None) -> Model:
+    family = pkgutil.resolve_name(f"{__package__}.{SEQ2SEQ[settings['model_type']]}")
+    architecture = str((settings.get("architectures") or ["BartModel"])[0])
+    try:
+        if not architecture.endswith(_SEQ2SEQ_GENERATORS):
+            raise ValueError(
+                f"it is a {architecture}, and only an encoder-decoder that generates is supported"
+            )
+        config = msgspec.convert(settings, family.config_class)
+    except ValueError as error:
+        raise TailraceError(f"cannot serve the model in {folder}: {error}") from None
+    model: Model = family(Loader(WeightFiles(folder), kernels), config, max_positions)
     return_freed_memory()
     return model
 

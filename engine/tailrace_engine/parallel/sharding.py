@@ -20,7 +20,7 @@ def split_model(folder: Path, config: EngineConfig) -> list[ModelShard]:
     if model is None:
         raise TailraceError(
             "--pipeline-parallel and --tensor-parallel split only Llama and the other decoders that run on "
-            "Tailrace's own layers, and not encoders, Whisper or a model that transformers runs"
+            "Tailrace's own layers, and not encoders, Whisper, T5, BART or a model that transformers runs"
         )
     if stages > model.num_hidden_layers:
         raise TailraceError(

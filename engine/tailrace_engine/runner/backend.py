@@ -37,4 +37,5 @@ def _usual_dtype(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
         return torch.float32
     settings = checkpoint.read_json("config.json")
     stored = settings.get("dtype") or settings.get("torch_dtype")
-    return torch.float16 if stored == "float16" else torch.bfloat16
+    overflows = checkpoint.model_type in ("t5", "mt5")
+    return torch.float16 if stored == "float16" and not overflows else torch.bfloat16

@@ -124,7 +124,7 @@ def max_seqs(
     """`--max-seqs`, or else the shape's. Where every row takes memory of its own, fewer may fit."""
     if (recurrent := shape.recurrent_group) is not None:
         return _recurrent_rows(shape.max_seqs, 2 * block_bytes[recurrent], device, config, local_ranks)
-    if not any(isinstance(spec, CrossAttentionSpec) for spec in shape.specs):
+    if not any(isinstance(spec, CrossAttentionSpec) and spec.is_padded for spec in shape.specs):
         return config.max_seqs or shape.max_seqs
     each = cache_bytes(
         shape._replace(max_seqs=1, num_blocks=shape.blocks_for(context_limit) + 1), block_bytes

@@ -43,8 +43,8 @@ def extensions_for(model: Model, kernels: Kernels, info: CoreInfo, config: Engin
         extensions.append(Placeholders("image", cache.embeddings))
     if model.mrope:
         extensions.append(MRopePositions(model.mrope, model.context_limit, kernels.device))
-    if model.audio_encoder:
-        extensions.append(EncoderInputs(model.audio_encoder.encode, info, kernels.device))
+    if model.audio_encoder or model.text_encoder:
+        extensions.append(EncoderInputs(model, info, kernels.device))
     if model.lora_layers:
         extensions.append(LoraBatch(model.lora_layers, kernels, config, info.max_step_tokens))
     return extensions

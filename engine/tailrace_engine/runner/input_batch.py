@@ -80,7 +80,7 @@ class InputBatch:
     def __init__(self, info: CoreInfo, device: torch.device) -> None:
         self.padding_row = info.max_seqs  # No sequence gets this row, so it holds token 0 and the null block.
         self.tokens = torch.zeros(info.max_seqs + 1, info.context_limit, dtype=torch.int32, device=device)
-        # For each KV group, its encoder's length if it is cross-attention, or else 0.
+        # For each KV group, its encoder's most positions if it is cross-attention, or else 0.
         self._cross_lengths = [s.positions if isinstance(s, CrossAttentionSpec) else 0 for s in info.kv_specs]
         self._block_tables = {
             group: self.tokens.new_full(
@@ -89,6 +89,8 @@ class InputBatch:
             for group, cross in enumerate(self._cross_lengths)
             if not isinstance(info.kv_specs[group], RecurrentSpec)
         }
+        # Each row's own number of them. The padding row reads one position of the null block.
+        self._encoder_lengths = self.tokens.new_ones(info.max_seqs + 1, 1)
         self._main_group, self._has_states = (
             info.cache_shape.main_group,
             len(self._block_tables) < len(info.kv_specs),
@@ -106,6 +108,9 @@ class InputBatch:
             self._write(self.tokens, list(zip(*plan.new_tokens, strict=True)))
         if plan.new_rows:
             self._write_rows(self.tokens, {new.row: new.token_ids for new in plan.new_rows})
+            if most := max(self._cross_lengths):
+                lengths = {new.row: [new.encoder_length or most] for new in plan.new_rows}
+                self._write_rows(self._encoder_lengths, lengths)
 
     def sizes(self, shape: BatchShape) -> list[int]:
         """Of the tokens' rows and positions, the query starts, context lengths, rows, and any states."""
@@ -135,7 +140,7 @@ class InputBatch:
         rotary = positions if context.position_deltas is None else positions + context.position_deltas
         for group, table in self._block_tables.items():
             if cross := self._cross_lengths[group]:
-                lengths, slots = torch.full_like(rows, cross), positions.long()
+                lengths, slots = self._encoder_lengths[rows, 0], positions.long()
             else:
                 lengths = context_lengths
                 slots = table[token_rows, positions // size].long() * size + positions % size

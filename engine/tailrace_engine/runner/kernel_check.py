@@ -88,3 +88,5 @@ def run_trial_step(model: Model | Bert, kernels: Kernels) -> None:
         model.vision_encoder.profile_run(max_tokens=4)
     if audio := model.audio_encoder:  # Nothing reads what it stores, so one slot takes it all.
         audio.encode(torch.zeros(1, device=kernels.device), caches[-1], first.repeat(audio.positions))
+    if model.text_encoder:
+        model.text_encoder.encode(token_ids, [1], caches[-1], first)

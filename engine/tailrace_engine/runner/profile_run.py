@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from tailrace_engine.config import EngineConfig
 from tailrace_engine.kv_cache.manager import BlockChanges, SwapIn
 from tailrace_engine.kv_cache.specs import NULL_BLOCK, CrossAttentionSpec, RecurrentSpec
-from tailrace_engine.messages import CoreInfo, SamplingParams
+from tailrace_engine.messages import CoreInfo, EncoderInput, SamplingParams
 from tailrace_engine.models.model import Model
 from tailrace_engine.runner.extensions import extensions_for, profile_rows
 from tailrace_engine.runner.model_runner import ModelRunner
@@ -56,6 +56,8 @@ def run_extreme_steps(
         for plan in costliest, _prefill(info, 1, 2, params), _prefill(info, 1, 1, params):
             for new in plan.new_rows:
                 new.attachments = variant.attachments
+            if model.text_encoder:
+                _add_sources(plan, info, info.context_limit if plan is costliest else plan.spans[0].count)
             wait = runner.launch(plan)
     wait()
     return runner
@@ -76,6 +78,12 @@ def _prefill(info: CoreInfo, rows: int, tokens: int, params: SamplingParams) -> 
         new_rows=[NewRow(row, [0] * length, blocks, length, params) for row in range(rows)],
         spans=[Span(row, 0, length, samples=True) for row in range(rows)],
     )
+
+
+def _add_sources(plan: StepPlan, info: CoreInfo, length: int) -> None:
+    """Fill the step's encoder budget with texts of `length` tokens."""
+    for new in plan.new_rows[: -(-info.max_step_tokens // length)]:
+        new.encoder_input, new.encoder_length = EncoderInput(b"", [0] * length, length), length
 
 
 def _swap(prefill: StepPlan) -> BlockChanges:

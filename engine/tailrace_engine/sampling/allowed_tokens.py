@@ -45,4 +45,9 @@ def no_token_error(params: SamplingParams, output: list[int], grammar_mask: byte
             "sampling.allowed_token_ids, bad_words, structured_outputs and logits_processors together rule "
             f"out every token after {len(output)} tokens of output",
         )
+    if params.no_repeat_ngram_size and (grammar_mask is not None or params.allowed_token_ids is not None):
+        return RequestError(
+            "invalid_request",
+            f"sampling.no_repeat_ngram_size rules out every allowed token after {len(output)} tokens",
+        )
     return RequestError("failed", "no token can be sampled: the model's logits are not finite")

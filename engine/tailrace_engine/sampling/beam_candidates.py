@@ -32,6 +32,9 @@ class BeamCandidates:
             self._allowed = self._raw = TopLogprobs(*map(download, top))
             return
         allowed = kernels.top_logprobs(masked, best, count)
+        if params.repetition_penalty != 1:  # The penalty has chosen the tokens, and `BeamSearch` scores them.
+            values = raw.gather(1, allowed.token_ids.long()).masked_fill_(allowed.logprobs == -inf, -inf)
+            allowed = allowed._replace(logprobs=values)
         self._allowed = TopLogprobs(*map(download, allowed))
         self._raw = TopLogprobs(*map(download, kernels.top_logprobs(raw, best, self._k)))
         if params.logprobs is not None:

@@ -38,7 +38,11 @@ def load_tokenizer(file: str, vocabulary_size: int, eos_token_ids: frozenset[int
     """Some tokenizers add tokens that their model lacks, and llguidance would refuse those."""
     parts = msgspec.json.decode(Path(file).read_bytes(), type=dict[str, msgspec.Raw])
     added = msgspec.json.decode(parts.get("added_tokens", b"[]"))
-    known = {"added_tokens": [token for token in added if token["id"] < vocabulary_size]}
+    known: dict[str, object] = {"added_tokens": [token for token in added if token["id"] < vocabulary_size]}
+    decoder = msgspec.json.decode(parts.get("decoder", b"null"))
+    if decoder and decoder["type"] == "Metaspace":  # llguidance knows this decoder only in Llama's form.
+        space = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+        known["decoder"] = {"type": "Sequence", "decoders": [space, {"type": "ByteFallback"}]}
     return LLTokenizer(msgspec.json.encode(parts | known).decode(), vocabulary_size, sorted(eos_token_ids))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from tailrace_engine.messages import SamplingParams, TokenLogprobs
 from tailrace_engine.sampling.beam_candidates import BeamCandidates
 from tailrace_engine.sampling.logits_processors import BuiltinProcessors, CustomProcessors
+from tailrace_engine.sampling.sequence_rules import SequenceRules
 from tailrace_engine.step_plan import NewRow, StepResult
 from tailrace_kernels.interface import Kernels, SamplingBatch, TopLogprobs
 from tailrace_kernels.staging import Int32s, download, upload
@@ -67,10 +68,11 @@ class Sampler:
         self._params: dict[int, SamplingParams] = {}
         self._builtin = BuiltinProcessors(kernels, token_ids, vocabulary)
         self._custom: dict[int, CustomProcessors] = {}
+        self._rules = SequenceRules(token_ids)
         self._filters = np.zeros((3, len(token_ids)), np.float32)  # temperature, min-p, top-p
         self._top_k = np.zeros(len(token_ids), np.int32)
         self._seeds = np.zeros(len(token_ids), np.uint64)
-        self._uses_builtin, self._wants_logprobs = np.zeros((2, len(token_ids)), bool)
+        self._uses_builtin, self._has_rules, self._wants_logprobs = np.zeros((3, len(token_ids)), bool)
         self._output = _StepOutput()
 
     def set_row(self, new: NewRow) -> None:
@@ -84,6 +86,10 @@ class Sampler:
         self._uses_builtin[row] = _uses_builtin_processors(params)
         if self._uses_builtin[row]:
             self._builtin.set_row(new)
+        self._rules.rows.pop(row, None)
+        self._has_rules[row] = _has_sequence_rules(params)
+        if self._has_rules[row]:
+            self._rules.rows[row] = params, new.prompt_length
         self._custom.pop(row, None)
         if params.logits_processors:
             prompt_length = new.prompt_length - params.blank_tokens
@@ -106,14 +112,19 @@ class Sampler:
             masks = masks | self._hook.masks(rows, lengths)
         is_processed = self._uses_builtin[rows]
         is_processed[list(masks)] = True
+        has_rules = self._has_rules[rows]
+        is_changed = is_processed | has_rules
         with_logprobs = np.flatnonzero(self._wants_logprobs[rows]).tolist()
         raw = logits  # Logprobs are those of the model's own distribution.
-        if with_logprobs and (self._custom or is_processed.any()):
+        if with_logprobs and (self._custom or is_changed.any()):
             logits = raw.clone()
+            self._normalize_penalized_beams(logits, rows, with_logprobs)
         if self._custom:  # A request's own processors go first, so that they cannot undo a grammar or a ban.
             self._apply_custom(logits, rows, lengths)
         if is_processed.any():
             self._builtin.apply(logits, rows, lengths, masks, is_processed)
+        if self._rules.rows and has_rules.any():
+            self._rules.apply(logits, rows, lengths)
         if self._hook:
             self._hook.process(logits, rows, lengths, self._token_ids)
 
@@ -126,7 +137,7 @@ class Sampler:
         for params, samples in self._group_for_logprobs(rows, with_logprobs):
             index = slice(None) if len(samples) == len(rows) else upload(samples, np.int64, self._device)
             if params.beam_width:
-                masked = logits[index] if is_processed[samples[0]] else None
+                masked = logits[index] if is_changed[samples[0]] else None
                 candidates = BeamCandidates(self._kernels, params, raw[index], masked, chosen[index])
                 self._output.beam_candidates.append((samples, candidates))
             else:
@@ -144,6 +155,17 @@ class Sampler:
                 token_ids = self._token_ids[row, self._params[row].blank_tokens : lengths[sample]]
                 if failure := self._custom[row].apply(logits[sample], token_ids):
                     self._output.failures[sample] = failure
+
+    def _normalize_penalized_beams(self, logits: Tensor, rows: Int32s, samples: list[int]) -> None:
+        """As in transformers, a beam's repetition penalty applies to logprobs and not to logits."""
+        options = ((sample, self._params[rows[sample]]) for sample in samples)
+        if penalized := [
+            sample for sample, each in options if each.beam_width and each.repetition_penalty != 1
+        ]:
+            index = upload(penalized, np.int64, self._device)
+            own = logits.index_select(0, index)
+            first = self._kernels.top_logprobs(own, self._token_ids.new_zeros(len(own)), 0).logprobs
+            logits.index_copy_(0, index, own + (first - own[:, :1]))
 
     def _sampling_batch(self, rows: Int32s, positions: Int32s) -> tuple[Tensor, SamplingBatch]:
         """`rows` on the device, and their sampling options."""
@@ -174,6 +196,11 @@ def _uses_builtin_processors(params: SamplingParams) -> bool:
     has_penalty = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
     has_list = params.allowed_token_ids is not None or params.bad_token_sequences or params.logit_bias
     return bool(has_penalty or has_list or params.min_tokens)
+
+
+def _has_sequence_rules(params: SamplingParams) -> bool:
+    forces = params.forced_bos_token_id is not None or params.forced_eos_token_id is not None
+    return forces or params.no_repeat_ngram_size > 0
 
 
 def _by_token(top: TopLogprobs) -> list[TokenLogprobs]:

@@ -28,7 +28,7 @@ class CompletionCall(GenerationCall):
             raise FieldError("prompt", f"{problem} bytes", "too_large")
         sampling.logprobs = fields.take("logprobs", Count)
         if sampling.max_tokens is None:
-            sampling.max_tokens = _DEFAULT_MAX_TOKENS
+            sampling.max_tokens, sampling.max_tokens_is_default = _DEFAULT_MAX_TOKENS, True
         self.echo = fields.take("echo", bool, False)
         self.first_token_ids = list(dict.fromkeys(p[0] for p in prompts if self.echo and isinstance(p, list)))
         self._first_token_requests = list(map(_request_to_generate, self.first_token_ids))

@@ -35,7 +35,6 @@ IGNORED = {
 # These fields are not supported, but clients send them with the value that asks for nothing.
 NEUTRAL: dict[str, Any] = {
     "chat_template_kwargs": {},
-    "early_stopping": False,
     "echo": False,
     "embed_dtype": "float32",
     "endianness": "native",

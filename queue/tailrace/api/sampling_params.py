@@ -38,6 +38,10 @@ _SAMPLING_FIELDS: dict[str, Any] = {
     "skip_special_tokens": bool,
     "beam_width": Positive,
     "length_penalty": Annotated[float, Meta(ge=-10, le=10)],
+    "early_stopping": bool | Literal["never"],
+    "no_repeat_ngram_size": Count,
+    "truncate_prompt_tokens": CountOrAll,
+    "truncation_side": Literal["left", "right"],
 }
 _GUIDED: dict[str, Any] = {"json": str | dict[str, Any], "regex": str, "choice": list[str], "grammar": str}
 

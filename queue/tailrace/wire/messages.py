@@ -67,6 +67,11 @@ class Sampling(msgspec.Struct, ForPydantic, kw_only=True, omit_defaults=True, fo
     length_penalty: float | None = None
     structured_outputs: StructuredOutputs | None = None
     logits_processors: list[Any] | None = None
+    early_stopping: bool | Literal["never"] | None = None
+    no_repeat_ngram_size: int | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    max_tokens_is_default: bool | None = None  # An API chose it, so an encoder-decoder's own length wins.
 
 
 class Pooling(msgspec.Struct, ForPydantic, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -115,7 +115,9 @@ class CoreClient(asyncio.Protocol):
 
     def add(self, request: CoreRequest) -> None:
         self._pending_commands().adds.append(self._without_cached_weights(request))
-        tokens = len(request.prompt_token_ids) + sum(map(len, request.outputs.values()))
+        tokens = (
+            request.source_length + len(request.prompt_token_ids) + sum(map(len, request.outputs.values()))
+        )
         self._unreported.append((max(1, len(request.outputs), request.params.beam_width), tokens))
 
     def _without_cached_weights(self, request: CoreRequest) -> CoreRequest:

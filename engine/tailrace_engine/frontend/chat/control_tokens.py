@@ -149,7 +149,11 @@ class ControlTokens:
             if sum(token_id in self._ids for token_id in token_ids) <= written:
                 return token_ids
         aliased = pattern.sub(lambda name: self._aliases[name[0]], rendered).replace(separator, "")
-        [encoding] = self._twin.encode_batch_fast([aliased], add_special_tokens=False)
+        return self.encode_as_text(aliased)
+
+    def encode_as_text(self, text: str) -> list[int]:
+        """Tokenize a text in which a control token's name is only so many characters."""
+        [encoding] = self._twin.encode_batch_fast([text], add_special_tokens=False)
         return [real for token_id in encoding.ids for real in self._real_ids.get(token_id, (token_id,))]
 
     def _spelled(self, name: str) -> list[int]:
