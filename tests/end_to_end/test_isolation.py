@@ -34,6 +34,7 @@ OPTIONS = {
     "stop": {"stop": [f"{number:02}" * 128 for number in range(32)]},
     "logit_bias": {"logit_bias": dict.fromkeys(range(VOCABULARY), 1.0)},
     "penalties": {"repetition_penalty": 1000, "frequency_penalty": 2, "presence_penalty": -2},
+    "no_repeat_ngram_size": {"no_repeat_ngram_size": 64, "prompt": list(range(1000))},
     "filters": {"temperature": 1000, "top_k": VOCABULARY - 1, "top_p": 1e-30, "min_p": 1e-30},
 }
 NOT_WITH_BEAMS = "stop", "logit_bias", "penalties", "filters"
@@ -55,6 +56,7 @@ CASES["beam_width and many endings"] = combined("beam_width", "stop_token_ids") 
     "max_tokens": 2,
     "min_tokens": 1,
 }
+CASES["beam_width that never stops early"] = combined("beam_width") | {"early_stopping": "never"}
 CASES["all but a width"] = combined(*OPTIONS)
 
 PAST_A_LIMIT = {
@@ -64,6 +66,7 @@ PAST_A_LIMIT = {
     "logprob values": {"logprobs": 20, "n": 128, "max_tokens": 100},
     "max_tokens": {"max_tokens": CONTEXT},
     "stop": {"stop": ["x" * 257]},
+    "no_repeat_ngram_size": {"no_repeat_ngram_size": 65},
     "stop_token_ids": {"stop_token_ids": list(range(257))},
     "bad_words": {"bad_words": ["x"] * 1025},
     "grammar": {"structured_outputs": {"regex": "a" * (256 * 1024 + 1)}},

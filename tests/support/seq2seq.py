@@ -10,7 +10,7 @@ from tests.support.checkpoints import BOS, END_OF_TURN, EOS, VOCABULARY, save_to
 
 FLAN = "google/flan-t5-small"
 START = END_OF_TURN
-_T5 = {"d_model": 64, "d_kv": 16, "num_heads": 3, "d_ff": 96, "num_layers": 2, "num_decoder_layers": 3}
+_T5 = {"d_model": 64, "d_kv": 16, "num_heads": 3, "d_ff": 96, "num_layers": 3, "num_decoder_layers": 2}
 _T5 |= {"relative_attention_num_buckets": 16, "relative_attention_max_distance": 20}
 _BART = {"d_model": 64, "max_position_embeddings": 200, "scale_embedding": True}
 for _side, _layers, _heads in ("encoder", 2, 2), ("decoder", 3, 4):

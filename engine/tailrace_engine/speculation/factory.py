@@ -24,6 +24,7 @@ def start_proposer(target: Checkpoint, config: EngineConfig) -> Proposer | None:
     _require_decoder(target, "--model")
     if config.ngram_speculation:
         return NgramProposer()
+    _refuse_seq2seq(target, "--model")
     with naming_draft_options():
         eagle3 = (
             None if config.draft_model is None else resolve_eagle3(config.draft_model, config.draft_revision)
@@ -35,6 +36,7 @@ def start_proposer(target: Checkpoint, config: EngineConfig) -> Proposer | None:
     with naming_draft_options():
         draft = resolve(config.draft_model, config.draft_revision, config.trust_remote_code)
     _require_decoder(draft, "--draft-model")
+    _refuse_seq2seq(draft, "--draft-model")
     _require_same_vocabulary(draft, target)
 
     from tailrace_engine.runner.startup import start_runner
@@ -65,6 +67,14 @@ def _require_decoder(checkpoint: Checkpoint, option: str) -> None:
         raise TailraceError(
             f"speculation needs models that continue text, and {option} {checkpoint.name!r} does not: "
             "leave out --ngram-speculation, --mtp-speculation and --draft-model, or use another model"
+        )
+
+
+def _refuse_seq2seq(checkpoint: Checkpoint, option: str) -> None:
+    if checkpoint.is_seq2seq:
+        raise TailraceError(
+            f"{option} {checkpoint.name!r} is an encoder-decoder, and a draft model or head cannot read an "
+            "encoder's output: leave out --mtp-speculation and --draft-model"
         )
 
 

@@ -171,7 +171,7 @@ def test_refusals(bart, request_, code, message):
         ("config.json", {}, {"tensor_parallel": 2}, "T5"),
         ("config.json", {"architectures": ["T5EncoderModel"]}, {}, "T5EncoderModel"),
         ("config.json", {"dense_act_fn": "mish"}, {}, "mish"),
-        ("config.json", {"num_decoder_layers": 2}, {}, "does not use"),
+        ("config.json", {"num_decoder_layers": 1}, {}, "does not use"),
         ("generation_config.json", {"forced_bos_token_id": 384}, {}, "outside the vocabulary"),
         ("generation_config.json", {"num_beams": 0}, {}, "num_beams"),
     ],
