@@ -83,7 +83,10 @@ class PoolingProcessor:
         elif request.task != "generate":
             return request.task
         if not info.generates:
-            raise unsupported("this model does not generate text: send inputs, or query with documents")
+            advice = "send inputs, or query with documents"
+            if self._pooler_config.labels_tokens:
+                advice = "it labels tokens, so send inputs, call /pooling, or give a batch --entities"
+            raise unsupported(f"this model does not generate text: {advice}")
         field = next(field for field in POOLING_FIELDS if getattr(request, field) is not None)
         raise invalid(
             f"{field} goes with the tasks embed, classify, score and token_classify, not with generate"

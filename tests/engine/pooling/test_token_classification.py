@@ -205,7 +205,7 @@ def test_a_bad_request_says_what_was_expected(tagger, fields, code, message):
 def test_other_models_refuse_the_task_and_a_token_classifier_generates_nothing(tagger, bert):
     with pytest.raises(RequestError, match="needs a model for token classification"):
         bert[0].one(Request(task="token_classify", inputs=["a"]))
-    with pytest.raises(RequestError, match="does not generate text"):
+    with pytest.raises(RequestError, match=r"does not generate text.*--entities"):
         tagger[0].one(ask("hello", max_tokens=1))
 
 
