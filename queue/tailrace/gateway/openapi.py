@@ -12,12 +12,16 @@ from tailrace.api.call import Json
 from tailrace.api.endpoints import ENDPOINTS, PATH_ALIASES, PATHS_WITH_OPTIONAL_MODEL, parse_fields
 from tailrace.api.fields import IGNORED, NEUTRAL, Fields
 from tailrace.api.tokenization import DetokenizeBody, TokenizeBody
+from tailrace.control.methods import Text, Tokens
 from tailrace.gateway.batches.routes import BatchBody
 from tailrace.gateway.files.upload import parse_upload_fields
 
 
 class Operation(NamedTuple):
-    """Between them, the `examples` must lead `parse` to every field. An endpoint's `parse` is its own."""
+    """Between them, the `examples` must lead `parse` to every field. An endpoint's `parse` is its own.
+
+    `reply` is the type of the success body, where the handler sends one type's fields.
+    """
 
     summary: str
     examples: tuple[Json, ...] = ()
@@ -26,6 +30,7 @@ class Operation(NamedTuple):
     status: int = 200
     media_types: tuple[str, ...] = ("application/json",)
     needs_key: bool = True
+    reply: type | None = None
 
 
 def _parse_upload(fields: Fields) -> None:
@@ -69,9 +74,11 @@ OPERATIONS = {
         "Translate speech into English", (_AUDIO,), media_types=_TRANSCRIPT
     ),
     "POST /tokenize": Operation(
-        "Tokenize a text or a chat", (_CHAT, _MODEL | {"prompt": "Hi"}), TokenizeBody
+        "Tokenize a text or a chat", (_CHAT, _MODEL | {"prompt": "Hi"}), TokenizeBody, reply=Tokens
     ),
-    "POST /detokenize": Operation("Turn token ids into text", (_MODEL | {"tokens": [100]},), DetokenizeBody),
+    "POST /detokenize": Operation(
+        "Turn token ids into text", (_MODEL | {"tokens": [100]},), DetokenizeBody, reply=Text
+    ),
     "GET /tokenizer_info": Operation("Describe a model's tokenizer", query=("model",)),
     "GET /v1/models": Operation("List the models"),
     "GET /v1/models/{model}": Operation("Show a model"),
@@ -164,7 +171,8 @@ def _describe_operation(method: str, route: Route, schemas: _Schemas) -> Json:
     path = PATH_ALIASES.get(route.path_format, route.path_format)
     operation = OPERATIONS[f"{method} {path}"]
     places = dict.fromkeys(route.param_convertors, "path") | dict.fromkeys(operation.query, "query")
-    success = {"description": "Success", "content": {kind: {} for kind in operation.media_types}}
+    content = {"schema": schemas.of(operation.reply)} if operation.reply else {}
+    success = {"description": "Success", "content": dict.fromkeys(operation.media_types, content)}
     failure = {"description": "An error", "content": {"application/json": {"schema": schemas.of(ErrorBody)}}}
     words = [method.lower(), *route.path_format.replace(".", "/").split("/")[1:]]
     described: Json = {

@@ -13,7 +13,6 @@ from contextlib import aclosing
 
 import httpx2
 
-from tailrace import __version__
 from tailrace.api.errors import FieldError
 from tailrace.media.hosts import AllowedHosts, address_of
 from tailrace.safe_text import excerpt
@@ -30,7 +29,7 @@ _IMAGE_START = re.compile(
 _HEADERS = {
     "accept": ", ".join(f"image/{kind}" for kind in _IMAGE_START.groupindex) + ", */*;q=0.1",
     "accept-encoding": "identity",
-    "user-agent": f"tailrace/{__version__}",
+    "user-agent": "tailrace",
 }
 
 

@@ -19,7 +19,7 @@ from tests.support.redis import wait_until
 
 DATA_URL = "data:image/png;base64," + base64.b64encode(PNG_START).decode()
 FLAGS = "--allowed-media-domains", "a.example", "127.0.0.1", "--media-fetch-seconds=120"
-QUEUES = "idle", "limited", "video", "batch"
+QUEUES = "idle", "limited", "video", "tools", "batch"
 LIMITED_KEYS = (
     "--api-key=cy:sk-rate requests_per_minute=1 models=limited",
     "--api-key=di:sk-waiting waiting=1",
@@ -129,6 +129,16 @@ def test_video_parts_reach_the_queue_with_their_frames_fetched(fleet, gateway, c
         client.chat.completions.create(
             model="video", messages=chat(inline | {"video_url": {"url": host.serve()}})
         )
+
+
+def test_a_tools_image_reaches_the_queue(fleet, gateway, host):
+    given = bodies(host.serve(), "tools")
+    with (
+        open_call(gateway, "/v1/messages", given["/v1/messages"][0]),
+        open_call(gateway, "/v1/responses", given["/v1/responses"][0]),
+    ):
+        wait_until(lambda: fleet.length("tools") == 2)
+        assert queued_parts(fleet, "tools") == [[url_part(DATA_URL)]] * 2
 
 
 def test_a_batch_goes_on_past_a_slow_row_and_stops_fetching_when_cancelled(fleet, client, host):

@@ -122,8 +122,12 @@ async def test_the_estimate_of_tokens_is_replaced_by_what_was_used(
 
 @pytest.mark.parametrize(
     ("content", "is_counted"),
-    [("data: " + "a b " * 1000, True), ("DATA:image/png;base64," + "Ab+/\n" * 800, False)],
-    ids=["text", "image"],
+    [
+        ("data: " + "a b " * 1000, True),
+        ("DATA:image/png;base64," + "Ab+/\n" * 800, False),
+        ("data:video/jpeg;base64," + "Ab+/," * 800, False),
+    ],
+    ids=["text", "image", "video"],
 )
 async def test_the_estimate_leaves_out_images_but_no_text(queues, content, is_counted):
     request = Request(messages=[{"role": "user", "content": content}], sampling=Sampling(max_tokens=1))

@@ -244,3 +244,13 @@ def test_the_description_and_the_gateway_agree_on_a_body(http, description, chan
     assert http.post(CHAT, json=GOOD | change).status_code == (
         200 if validator.is_valid(GOOD | change) else 400
     )
+
+
+def test_the_tokenizers_replies_fit_their_description(http, description):
+    for path, body in {"/tokenize": {"prompt": "Hi"}, "/detokenize": {"tokens": [100]}}.items():
+        content = description["paths"][path]["post"]["responses"]["200"]["content"]["application/json"]
+        validator = jsonschema.Draft202012Validator(
+            content["schema"] | {"components": description["components"]}
+        )
+        validator.validate(http.post(path, json=TINY | body).json())
+        assert not validator.is_valid({})
