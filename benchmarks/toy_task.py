@@ -75,7 +75,7 @@ class Eagle3Head(nn.Module):
 
 
 def train(folder: Path, steps: int) -> None:
-    """Write `model` and `head` in the folder. The head is trained for `steps`, and the model in proportion."""
+    """Write `model` and `head` in the folder. The head trains for `steps`, and the model in proportion."""
     torch.manual_seed(0)
     model: Any = llama.LlamaForCausalLM(transformers.LlamaConfig(**SETTINGS))  # type: ignore[no-untyped-call]
 

@@ -94,6 +94,8 @@ _FEATURES: dict[str, Check] = {
     "features/grammars": ("option_checks:grammars",),
     "features/beams": ("option_checks:beams",),
     "features/draft-model": ("engine_checks:speculation", "draft model"),
+    "features/eagle3-head": ("head_checks:eagle3",),
+    "features/mtp-layer": ("head_checks:mtp",),
     "features/ngram-speculation": ("engine_checks:speculation", "n-grams"),
     "features/kv-sharing": ("engine_checks:kv_sharing",),
     "features/staging": ("engine_checks:staging",),

@@ -45,6 +45,8 @@ _SCAN_CHUNKS = {"granitemoehybrid": {"mamba_chunk_size": 32}, "nemotron_h": {"ch
 class Family(Subject):
     """With `every_expert`, it has only as many experts as a token takes, so its routers have no choice."""
 
+    suffix = ""  # It keeps apart the folder of a subclass that writes other tensors.
+
     def __init__(self, bench: Bench, name: str, every_expert: bool = False) -> None:
         settings, limits = ARCHITECTURES[name], bench.size(_LIMITS, tiny=_TINY_LIMITS)
         if every_expert:
@@ -58,7 +60,7 @@ class Family(Subject):
         self.bench, self.end = bench, settings["vocab_size"] - 1
         self.settings = settings | {"bos_token_id": self.end, "eos_token_id": self.end, "pad_token_id": None}
         self.settings |= _SCAN_CHUNKS.get(settings["model_type"], {})
-        self.folder = cached(bench, name, self.settings, self._write)
+        self.folder = cached(bench, name + self.suffix, self.settings, self._write)
 
     def reference(self, dtype: str = "bfloat16") -> Any:
         release_memory()

@@ -5,13 +5,13 @@ TAILRACE_TEST_SEED picks other combinations.
 
 import os
 import random
-from itertools import combinations, product
+from itertools import combinations, cycle, product
 
 SEED = int(os.environ.get("TAILRACE_TEST_SEED", "0"))
 
 # A setting is an engine's options and the faults that it meets. Each runs all its cases in one batch.
 PER_SETTING = {
-    "speculation": ["none", "ngram", "draft"],
+    "speculation": ["none", "ngram", "draft", "head"],
     "preemption": ["none", "swap", "recompute"],
     "run_ahead": [False, True],
     "failover": [False, True],
@@ -63,7 +63,7 @@ def pairs_tried_by(case):
     """A refused case tries only its refused pair, and a feature that disables speculation does not try it."""
     if refused := refusals(case):
         return refused if len(refused) == 1 else set()
-    pairs, speculation = pairs_of(case), {("speculation", "ngram"), ("speculation", "draft")}
+    pairs, speculation = pairs_of(case), {("speculation", kind) for kind in ("ngram", "draft", "head")}
     if DISABLE_SPECULATION & case.items():
         return {pair for pair in pairs if not pair & speculation or pair & DISABLE_SPECULATION}
     return pairs
@@ -92,12 +92,12 @@ def covering_cases(seed):
 
 
 def _settings(generator):
-    """Pair every kind of speculation with every kind of preemption. Only three fail over, to save time."""
+    """Pair every kind of speculation with every kind of preemption. Each fails over once, to save time."""
     speculation, preemption = (
-        generator.sample(PER_SETTING[name], 3) for name in ("speculation", "preemption")
+        generator.sample(PER_SETTING[name], len(PER_SETTING[name])) for name in ("speculation", "preemption")
     )
     ways = [(*way, False) for way in product(speculation, preemption)]
-    ways += [(*way, True) for way in zip(speculation, preemption, strict=True)]
+    ways += [(*way, True) for way in zip(speculation, cycle(preemption))]
     while True:
         settings = [
             {"speculation": s, "preemption": p, "run_ahead": generator.random() < 0.5, "failover": failover}

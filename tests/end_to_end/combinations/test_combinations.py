@@ -28,6 +28,7 @@ from tests.end_to_end.combinations.watched_core import (
 )
 from tests.support.checkpoints import save_random_adapter
 from tests.support.engines import Stream, content
+from tests.support.heads import save_tiny_eagle3
 from tests.support.raw_queue import KEYS, RawQueue
 from tests.support.redis import eventually
 from tests.support.workers import WorkerProcess
@@ -106,10 +107,16 @@ def draft_model(tiny_model, tokenizer, tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(scope="module")
+def head(tiny_model, tmp_path_factory):
+    return save_tiny_eagle3(tiny_model, tmp_path_factory.mktemp("head"))
+
+
 @pytest.fixture
-def options(number, plain_options, draft_model):
+def options(number, plain_options, draft_model, head):
     setting = SETTINGS[number][0]
     speculation = {"none": {}, "ngram": {"ngram_speculation": True}, "draft": {"draft_model": draft_model}}
+    speculation["head"] = {"draft_model": head}
     options = plain_options | speculation[setting["speculation"]] | {"run_ahead": setting["run_ahead"]}
     if setting["preemption"] != "none":
         options |= {"preemption": setting["preemption"], "kv_cache_tokens": 1024, "swap_tokens": 8192}

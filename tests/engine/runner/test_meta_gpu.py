@@ -23,6 +23,7 @@ from tests.support.checkpoints import (
 from tests.support.engines import ask
 from tests.support.families import EACH_FAMILY, save_family
 from tests.support.fp8_checkpoints import save_fp8
+from tests.support.heads import add_mtp, save_tiny_eagle3
 from tests.support.meta_gpu import META, SAMPLED_TOKEN, DeviceFaultError, MetaGpu
 from tests.support.pooling import random_inputs, save_random
 from tests.support.quantized_checkpoints import save_quantized
@@ -162,6 +163,23 @@ def test_a_draft_model(gpu, tiny_model, tmp_path):
     draft = str(save_random_decoder(tmp_path, "qwen3", hidden_size=32, head_dim=8))
     engine = start(gpu, tiny_model, draft_model=draft, speculation_backoff=False, speculative_tokens=3)
     assert serve(gpu, engine, text_requests()).accepted_tokens
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.usefixtures("few_graphs")
+@pytest.mark.parametrize("kind", ["eagle3", "qwen3_5_moe_text", "deepseek_v3"])
+def test_a_draft_head_and_its_model_are_both_replayed(gpu, tiny_model, tmp_path, kind):
+    if kind == "eagle3":
+        head = save_tiny_eagle3(tiny_model, tmp_path, draft_tokens=list(range(300)), fc_norm=True)
+        model, options = tiny_model, {"draft_model": head}
+    else:
+        model, options = add_mtp(save_family(tmp_path, kind)), {"mtp_speculation": True}
+    options |= {"speculation_backoff": False, "speculative_tokens": 1, "run_ahead": False}
+    engine = start(gpu, model, **options, kv_cache_tokens=400, preemption="swap")
+    assert serve(gpu, engine, text_requests()).accepted_tokens
+    gpu.operations.clear()
+    serve(gpu, engine, [ask([5, 6, 7], max_tokens=7)])
+    assert gpu.operations["graph"] == 1 + 2 * 3  # After the prefill, each step verifies one draft.
 
 
 @pytest.mark.usefixtures("few_graphs")

@@ -53,15 +53,18 @@ class _MakesFolder:
 def test_a_pickle_that_is_more_or_less_than_tensors_is_refused_and_never_run(tiny_model, tmp_path):
     head, path = save_tiny_eagle3(tiny_model, tmp_path, pickled=True), tmp_path / "pytorch_model.bin"
     path.write_bytes(path.read_bytes()[:1000])
-    with pytest.raises(TailraceError, match="pytorch_model.bin: it is damaged"):
+    with pytest.raises(TailraceError, match=r"pytorch_model\.bin: it is damaged"):
         head_core(tiny_model, head)
-    for held, reason in ({"fc.weight": _MakesFolder(tmp_path / "ran")}, "more than tensors"), ([1], "by name"):
+    for held, reason in (
+        ({"fc.weight": _MakesFolder(tmp_path / "ran")}, "more than tensors"),
+        ([1], "by name"),
+    ):
         torch.save(held, path)
         with pytest.raises(TailraceError, match=reason):
             head_core(tiny_model, head)
     assert not (tmp_path / "ran").exists()
     path.unlink()
-    with pytest.raises(TailraceError, match="has no model.safetensors or pytorch_model.bin"):
+    with pytest.raises(TailraceError, match=r"has no model\.safetensors or pytorch_model\.bin"):
         head_core(tiny_model, head)
 
 
@@ -69,7 +72,9 @@ def test_a_pickle_that_is_more_or_less_than_tensors_is_refused_and_never_run(tin
 def test_a_split_model_is_refused(hybrid, tmp_path, split):
     model = hybrid.checkpoint.folder
     for head, option in (None, "--mtp-speculation"), (save_tiny_eagle3(model, tmp_path), "--draft-model"):
-        with pytest.raises(TailraceError, match=f"{option} cannot .* split model.*--{split.replace('_', '-')}"):
+        with pytest.raises(
+            TailraceError, match=f"{option} cannot .* split model.*--{split.replace('_', '-')}"
+        ):
             head_core(model, head, **{split: 2})
 
 
@@ -84,12 +89,14 @@ def test_a_model_that_has_no_mtp_layer_is_refused(tiny_model, tmp_path):
 
 def test_a_model_that_runs_through_transformers_is_refused(tmp_path):
     model = save_random_decoder(tmp_path / "model", "granite")
-    with pytest.raises(TailraceError, match="--draft-model needs .* runs through transformers"):
+    with pytest.raises(TailraceError, match=r"--draft-model needs .* runs through transformers"):
         head_core(model, save_tiny_eagle3(model, tmp_path / "head"))
 
 
 @pytest.mark.parametrize("weights", ["model.safetensors", "pytorch_model.bin"])
-def test_the_hub_is_asked_for_a_pickle_only_if_it_has_no_safetensors(tiny_model, tmp_path, monkeypatch, weights):
+def test_the_hub_is_asked_for_a_pickle_only_if_it_has_no_safetensors(
+    tiny_model, tmp_path, monkeypatch, weights
+):
     remote, snapshot = tmp_path / "remote", tmp_path / ("c" * 40)
     for pickled in {True, weights == "pytorch_model.bin"}:
         save_eagle3(tiny_model, remote, pickled=pickled)

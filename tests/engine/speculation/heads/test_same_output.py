@@ -58,7 +58,9 @@ def assert_same_drafts(proposals, expected):
 )
 def test_a_crowd_in_a_small_cache_has_the_bits_of_each_request_alone(subject, options):
     rig, start = subject
-    requests = random_requests(random.Random(0), 14, [*FEATURES, FEW_TOKENS, FEW_TOKENS | {"n": 3}], [None, 2])
+    requests = random_requests(
+        random.Random(0), 14, [*FEATURES, FEW_TOKENS, FEW_TOKENS | {"n": 3}], [None, 2]
+    )
     requests += [ask([token] * 40, max_tokens=80, **FEW_TOKENS) for token in range(5, 9)]
     core = start(kv_cache_tokens=320, max_seqs=16, **options)
     assert list(map(content, rig.run(requests, core))) == run_alone(rig, requests)
@@ -96,7 +98,9 @@ def test_forks_and_preempted_sequences_draft_the_same_bits(subject, preemption):
     proposals = watch(core)
     rig.one(ask(PROMPT, seed=0, n=3, **options), core)
     assert core.load().preemptions
-    late = [each for each in proposals if len(each.token_ids) > len(PROMPT) + 10]  # The samples differ by now.
+    late = [
+        each for each in proposals if len(each.token_ids) > len(PROMPT) + 10
+    ]  # The samples differ by now.
     assert_same_drafts(late, expected)
 
 
@@ -105,7 +109,9 @@ def test_kv_from_a_store_drafts_the_same_bits(deep, eagle3, monkeypatch):
     monkeypatch.setattr(planner, "LINGER_SECONDS", PATIENCE_SECONDS)
     monkeypatch.setattr(policy, "_LONGEST_WAIT_SECONDS", PATIENCE_SECONDS)
     monkeypatch.setattr(transfers, "_PROBE_SECONDS", PATIENCE_SECONDS)
-    core = head_core(deep.checkpoint.folder, eagle3, kv_cache_tokens=96, kv_host_bytes=2**22, kv_load="always")
+    core = head_core(
+        deep.checkpoint.folder, eagle3, kv_cache_tokens=96, kv_host_bytes=2**22, kv_load="always"
+    )
     proposals, request = watch(core), ask(PROMPT, seed=1, max_tokens=24, **FEW_TOKENS)
     first = deep.one(request, core)
     expected = proposals.copy()

@@ -26,8 +26,8 @@ async def test_a_worker_with_an_mtp_layer_goes_on_where_another_was_killed(queue
         await queue.redis.xadd(KEYS.requests, {"id": name, "body": body})
 
     async def each_has_some_tokens():
-        streams = [await queue.results(name) for name in REQUESTS]
-        return all(len(joined(entries, "token_ids")) > 30 for entries in streams)
+        streams = [await queue.entries(name) for name in REQUESTS]
+        return all(len(joined(entries, "token_ids")) > 15 for entries in streams)
 
     async def assert_drafts_were_accepted(worker):
         metrics = await asyncio.to_thread(scrape, worker.url)
@@ -37,6 +37,7 @@ async def test_a_worker_with_an_mtp_layer_goes_on_where_another_was_killed(queue
         gate, model = stack.enter_context(StepGate()), hybrid.checkpoint.folder
         killed = stack.enter_context(WorkerProcess(redis_url, model, name="killed", gate=gate, **options))
         await killed.ready()
+        await gate.allow(20)
         await gate.allow_until(each_has_some_tokens)
         await assert_drafts_were_accepted(killed)
         killed.kill()
