@@ -22,12 +22,12 @@ from benchmarks.random_weights import make_tokenizer
 KEYS, SYMBOLS, LENGTH = 4, 128, 64
 _SKIP_CHANCE = 0.15
 _BATCH, _FIRST_LAYERS = 4, 2
-_TRAINED_DEPTH = 2  # A head also learns from its own output, as it will read that in deeper drafts.
+_TRAINED_DEPTH = 3  # A head also learns from its own output, as it will read that in deeper drafts.
 SETTINGS: dict[str, Any] = {
     "vocab_size": 288,
     "hidden_size": 384,
     "intermediate_size": 1024,
-    "num_hidden_layers": 12,
+    "num_hidden_layers": 24,
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
     "max_position_embeddings": 4 * LENGTH,
@@ -75,7 +75,7 @@ class Eagle3Head(nn.Module):
 
 
 def train(folder: Path, steps: int) -> None:
-    """Write `model` and `head` in the folder. The head trains for `steps`, and the model in proportion."""
+    """Write `model` and `head` in the folder. Each trains for about so many steps."""
     torch.manual_seed(0)
     model: Any = llama.LlamaForCausalLM(transformers.LlamaConfig(**SETTINGS))  # type: ignore[no-untyped-call]
 
@@ -88,9 +88,9 @@ def train(folder: Path, steps: int) -> None:
         nn.init.zeros_(layer.self_attn.o_proj.weight)
         nn.init.zeros_(layer.mlp.down_proj.weight)
     model.config.num_hidden_layers = _FIRST_LAYERS
-    _minimize("first layers", model_loss, model.parameters(), 3 * steps // 2, rate=1e-3)
+    _minimize("first layers", model_loss, model.parameters(), steps, rate=1e-3)
     model.config.num_hidden_layers = count = SETTINGS["num_hidden_layers"]
-    _minimize("whole model", model_loss, model.parameters(), steps // 12, rate=1e-4)
+    _minimize("whole model", model_loss, model.parameters(), steps // 20, rate=1e-4)
     model.requires_grad_(False).save_pretrained(folder / "model")
     make_tokenizer(SETTINGS["vocab_size"]).save_pretrained(folder / "model")
 

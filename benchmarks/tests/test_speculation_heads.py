@@ -18,7 +18,7 @@ def test_the_head_benchmark_trains_once_and_reports_each_engine(tmp_path, capsys
     small = {"hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 7}
     monkeypatch.setattr(toy_task, "SETTINGS", toy_task.SETTINGS | small)
     for _ in range(2):
-        speculation_heads.benchmark(folder=tmp_path, steps=12, requests=1, repeats=1, threads=1)
+        speculation_heads.benchmark(folder=tmp_path, steps=20, requests=1, repeats=1, threads=1)
         monkeypatch.setattr(toy_task, "train", None)
     lines = re.findall(r"(\w+), (\S+): \d+ tokens a second; ratio", capsys.readouterr().out)
     assert (

@@ -70,6 +70,7 @@ class DraftModel(Proposer):
 
     def measure(self, target: Runner, largest: int) -> StepCosts:
         target_costs, self.costs = StepCosts.measure([target, self._runner], largest)
+        self._step_seconds: list[float] = self.costs.seconds(range(1 + largest)).tolist()  # by its sequences
         self._catch_up_seconds = self.costs.token_seconds
         return target_costs
 
@@ -85,7 +86,7 @@ class DraftModel(Proposer):
             behind = max(0, length - 1 - self._lookahead - computed)
             to_come = min(sequence.max_length - length, max(_LEAST_TO_COME, length - sequence.prompt_length))
             catching_up += behind * min(1, (1 + depth) / to_come)
-        return depth * float(self.costs.seconds(len(sequences))) + catching_up * self._catch_up_seconds
+        return depth * self._step_seconds[len(sequences)] + catching_up * self._catch_up_seconds
 
     def propose(self, wanted: dict[Sequence, int]) -> dict[Sequence, Draft]:
         """Each draft token feeds the next on the device, so the host waits only once."""

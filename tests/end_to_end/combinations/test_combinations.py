@@ -115,8 +115,8 @@ def head(tiny_model, tmp_path_factory):
 @pytest.fixture
 def options(number, plain_options, draft_model, head):
     setting = SETTINGS[number][0]
-    speculation = {"none": {}, "ngram": {"ngram_speculation": True}, "draft": {"draft_model": draft_model}}
-    speculation["head"] = {"draft_model": head}
+    speculation = {"none": {"ngram_speculation": False}, "ngram": {"ngram_speculation": True}}
+    speculation |= {"draft": {"draft_model": draft_model}, "head": {"draft_model": head}}
     options = plain_options | speculation[setting["speculation"]] | {"run_ahead": setting["run_ahead"]}
     if setting["preemption"] != "none":
         options |= {"preemption": setting["preemption"], "kv_cache_tokens": 1024, "swap_tokens": 8192}

@@ -35,7 +35,9 @@ class DraftHead(Decoder):
         self.lora_layers = ()
         # The states of the next step's tokens go here, because a CUDA graph reads them at a fixed address.
         rows = 2 * max_tokens  # A profile run rounds each sequence's share of a step up.
-        self.states = torch.zeros(rows, self.hidden_size, dtype=self.kernels.dtype, device=self.kernels.device)
+        self.states = torch.zeros(
+            rows, self.hidden_size, dtype=self.kernels.dtype, device=self.kernels.device
+        )
 
     def combine(self, states: Tensor) -> Tensor:
         """From the target's states, side by side in the order of `target_layers`, to `[tokens, hidden]`."""

@@ -71,7 +71,7 @@ def test_an_eagle3_head(deep, tmp_path, layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_text", "gemma4_text small"])
+@pytest.mark.parametrize("family", ["gpt_oss", "mixtral", "qwen3_5_text", "gemma4_text small"])
 def test_an_eagle3_head_on_windows_recurrent_layers_and_shared_kv(rig, tmp_path, family):
     model = save_family(tmp_path / "model", family)
     layers = [1, json.loads((model / "config.json").read_text())["num_hidden_layers"] - 1]

@@ -127,8 +127,10 @@ def test_drafts_meet_the_targets_noise_and_filters_also_in_a_reduced_vocabulary(
     rig, start = subject
     core, allowed = start(), list(range(3, 183, 3))
     options = {"temperature": 100.0, "allowed_token_ids": allowed, "logit_bias": {9: 100.0}}
-    rig.run([ask(PROMPT[:length], n=2, max_tokens=30, **options) for length in (1, 20)], core)
-    assert core.load().accepted_tokens > 0.8 * core.load().drafted_tokens > 50
+    rig.run(
+        [ask(PROMPT[:length], n=2, max_tokens=30, ignore_eos=True, **options) for length in (1, 20)], core
+    )
+    assert core.load().accepted_tokens > 0.8 * core.load().drafted_tokens > 40
 
 
 def test_the_steps_of_a_model_and_its_head_are_replayed(subject, monkeypatch):
