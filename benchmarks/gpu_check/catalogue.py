@@ -84,6 +84,7 @@ _MODELS: dict[str, Check] = {
     "models/token-classify": ("encoder_checks:token_classify",),
     "models/whisper": ("media_checks:whisper",),
     "models/smolvlm": ("media_checks:smolvlm",),
+    "models/gemma3-images": ("media_checks:gemma3",),
     "models/prompt-embeds": ("model_checks:prompt_embeds",),
 }
 _FEATURES: dict[str, Check] = {

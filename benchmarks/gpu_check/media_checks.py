@@ -1,4 +1,4 @@
-"""Whisper and SmolVLM, from samples and from the bytes of a file, against transformers."""
+"""Whisper, SmolVLM and Gemma 3, from samples and from the bytes of a file, against transformers."""
 
 import io
 from pathlib import Path
@@ -24,6 +24,11 @@ _WHISPER_TOKENS = [END, _START, "<|en|>", "<|translate|>", "<|transcribe|>", "<|
 _TIMESTAMPS = 1501
 _IMAGE_TOKENS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
 _IMAGE_TOKENS += [f"<row_{row}_col_{column}>" for row in "12" for column in "12"]
+_GEMMA_TOKENS = {
+    "boi_token": "<start_of_image>",
+    "eoi_token": "<end_of_image>",
+    "image_token": "<image_soft_token>",
+}
 _TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endfor %}"
@@ -92,9 +97,22 @@ def _whisper_folder(bench: Bench) -> Path:
 
 def smolvlm(bench: Bench) -> Figures:
     """A model with SmolVLM-256M's widths. The images are cut into different numbers of tiles."""
-    folder, generator = _smolvlm_folder(bench), np.random.default_rng(0)
-    processor, requests = _processor(bench, transformers.AutoTokenizer.from_pretrained(folder)), []
-    banned = {processor.image_token_id: -100.0}  # In an output, transformers would take it for an image.
+    folder = _smolvlm_folder(bench)
+    processor = _processor(bench, transformers.AutoTokenizer.from_pretrained(folder))
+    return _images_agree(bench, folder, processor, processor.image_token_id)
+
+
+def gemma3(bench: Bench) -> Figures:
+    """A model with Gemma 3 4B's widths, and a window and steps that are shorter than an image."""
+    folder = _gemma3_folder(bench)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    processor, step = _gemma3_processor(bench, tokenizer), bench.size(200, tiny=3)
+    return _images_agree(bench, folder, processor, tokenizer.image_token_id, max_step_tokens=step)
+
+
+def _images_agree(bench: Bench, folder: Path, processor: Any, image_token_id: int, **options: Any) -> Figures:
+    generator, requests = np.random.default_rng(0), []
+    banned = {image_token_id: -100.0}  # In an output, transformers would take it for an image.
     for seed, sizes in enumerate([[(300, 400)], [(90, 20), (64, 64)]]):
         parts: list[dict[str, Any]] = [{"type": "text", "text": "what is this"}]
         for size in sizes:
@@ -107,7 +125,7 @@ def smolvlm(bench: Bench) -> Figures:
                 sampling=_sampling(bench, seed, logit_bias=banned),
             )
         )
-    results = generate(start_engine(bench, folder), requests)
+    results = generate(start_engine(bench, folder, **options), requests)
 
     model = load_reference(bench, folder, "AutoModelForImageTextToText")
 
@@ -117,8 +135,10 @@ def smolvlm(bench: Bench) -> Figures:
         text = processor.apply_chat_template(request.messages, add_generation_prompt=True)
         inputs = processor(text=text, images=images, return_tensors="pt").to(model.device)
         token_ids = torch.cat([inputs.input_ids, inputs.input_ids.new_tensor([tokens[:-1]])], dim=1)
-        pixels = {name: values for name, values in inputs.items() if name.startswith("pixel")}
-        rows: Tensor = model(input_ids=token_ids, **pixels, logits_to_keep=len(tokens)).logits
+        given = {name: values for name, values in inputs.items() if name.startswith("pixel")}
+        if "token_type_ids" in inputs:
+            given["token_type_ids"] = (token_ids == image_token_id).long()
+        rows: Tensor = model(input_ids=token_ids, **given, logits_to_keep=len(tokens)).logits
         return rows[0]
 
     return against_transformers(model, requests, results, logits)
@@ -151,3 +171,36 @@ def _smolvlm_folder(bench: Bench) -> Path:
         _processor(bench, tokenizer).save_pretrained(folder)
 
     return cached(bench, "smolvlm", settings, write)
+
+
+def _gemma3_processor(bench: Bench, tokenizer: Any) -> Any:
+    from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
+
+    side, tokens = bench.size((896, 256), tiny=(56, 4))
+    images = Gemma3ImageProcessorPil(size={"height": side, "width": side})
+    template = _TEMPLATE.replace("<image>", _GEMMA_TOKENS["boi_token"])
+    return transformers.Gemma3Processor(images, tokenizer, template, tokens)
+
+
+def _gemma3_folder(bench: Bench) -> Path:
+    sizes = "hidden_size", "intermediate_size", "num_attention_heads"
+    text_sizes = bench.size((2560, 10240, 8, 4, 256, 32768, 200), tiny=(32, 48, 2, 1, 16, 320, 3))
+    names = *sizes, "num_key_value_heads", "head_dim", "vocab_size", "sliding_window"
+    text: dict[str, Any] = dict(zip(names, text_sizes, strict=True))
+    vision_sizes = bench.size((1152, 4304, 16, 896), tiny=(32, 48, 2, 56))
+    vision: dict[str, Any] = dict(zip((*sizes, "image_size"), vision_sizes, strict=True))
+    vision |= {"num_hidden_layers": 2, "patch_size": 14, "vision_use_head": False}
+    special = [END, *_GEMMA_TOKENS.values()]
+    tokenizer = make_tokenizer(text["vocab_size"], special, extra_special_tokens=_GEMMA_TOKENS)
+    text |= {"num_hidden_layers": 3, "layer_types": ["sliding_attention", *["full_attention"] * 2]}
+    text |= {"eos_token_id": tokenizer.eos_token_id, "query_pre_attn_scalar": text["head_dim"]}
+    processor = _gemma3_processor(bench, tokenizer)
+    settings = {"model_type": "gemma3", "text_config": text, "vision_config": vision}
+    settings |= {f"{name}_index": tokenizer.convert_tokens_to_ids(t) for name, t in _GEMMA_TOKENS.items()}
+    settings["mm_tokens_per_image"] = processor.image_seq_length
+
+    def write(folder: Path) -> None:
+        save_random_model(bench.device, folder, "AutoModelForImageTextToText", settings)
+        processor.save_pretrained(folder)
+
+    return cached(bench, "gemma3-images", settings, write)

@@ -23,6 +23,7 @@ from tests.support.checkpoints import (
 from tests.support.engines import ask
 from tests.support.families import EACH_FAMILY, save_family
 from tests.support.fp8_checkpoints import save_fp8
+from tests.support.gemma3_vision import save_random_gemma3
 from tests.support.heads import add_mtp, save_tiny_eagle3
 from tests.support.meta_gpu import META, SAMPLED_TOKEN, DeviceFaultError, MetaGpu
 from tests.support.pooling import random_inputs, save_random
@@ -211,6 +212,14 @@ def test_a_token_classifier(gpu, tmp_path, family):
 def test_images(gpu, tmp_path):
     engine = start(gpu, images.save_random_smolvlm(tmp_path))
     serve(gpu, engine, [images.look("What?", images.noise(seed, 70 * seed)) for seed in (1, 2)])
+
+
+@pytest.mark.usefixtures("few_graphs")
+def test_steps_with_and_without_gemmas_images_share_their_kernels(gpu, tmp_path):
+    engine = start(gpu, save_random_gemma3(tmp_path), max_step_tokens=8, deterministic=True)
+    gpu.operations.clear()
+    serve(gpu, engine, [images.look("What?", images.noise(1), images.noise(2)), ask([5] * 20, max_tokens=4)])
+    assert gpu.operations["graph"]
 
 
 def test_speech_is_replayed(gpu, random_whisper):
