@@ -343,4 +343,4 @@ for _, build in triton_builds.compile_layer(90, torch.float16, shape, {}, only="
 """
     environment, root = os.environ | {"TRITON_INTERPRET": "0"}, Path(__file__).parents[3]
     widths = subprocess.check_output([sys.executable, "-c", program], cwd=root, env=environment, text=True)
-    assert widths.split() == ["2"] * 5  # Three activations read one tensor each, and the gated one two.
+    assert widths.split() == ["2"] * 7  # Five activations read one tensor each, and the gated one two.
