@@ -17,6 +17,7 @@ from tailrace_engine.frontend.chat.conventions import (
     call_conventions,
     chat_template,
     effort_arguments,
+    reads_content,
     reads_tools,
     with_reasoning_fields,
 )
@@ -75,6 +76,7 @@ class ChatPrompt:
         self._tokenizer, self._pretrained = tokenizer, tokenizer.pretrained
         self._tools, self._takes_parts, self._verbatim = request.tools or None, takes_parts, verbatim
         template = chat_template(tokenizer, self._tools)
+        self._takes_strings = not takes_parts or reads_content(tokenizer, template, as_parts=False)
         if not request.messages:
             raise invalid("messages is empty")
         refuse_tensors(request.tools, "tools")
@@ -146,7 +148,8 @@ class ChatPrompt:
 
     def _shaped(self, message: Message) -> Message:
         """Only the template of a model that reads images takes lists of parts."""
-        if self._takes_parts:
+        # A template would take one empty part for some content, and Qwen3-VL's then adds a line break.
+        if self._takes_parts and not (self._takes_strings and message["content"] == [text_part("")]):
             return with_lines_joined(message)
         return message | {"content": "\n".join(p["text"] for p in message["content"] if p is not LINE_BREAK)}
 
