@@ -1,5 +1,6 @@
 """The target that takes an entry on through the frontend, and for a decoder through the engine too."""
 
+import base64
 import io
 import json
 
@@ -15,7 +16,7 @@ from tailrace_engine.startup import start_frontend
 from tests.fuzz import samples
 from tests.fuzz.mutations import as_msgpack
 from tests.fuzz.wire_targets import ENVELOPE, checked_request, entry, large_entry
-from tests.support import images
+from tests.support import gemma3_vision, images, qwen_vl
 
 INFO = CoreInfo("cpu", "cpu", 400, 448, 64, 512, block_size=16, kv_blocks=64, swap_blocks=0, hidden_size=64)
 VOCABULARY_OF_WHISPER = 51865
@@ -35,6 +36,36 @@ def image_requests():
         {"messages": images.chat(files[0], files[1]), "mm_processor_kwargs": unsplit},
         given | {"mm_inputs": {"pixel_values": {"flat": pixels, "slices": [[0, 1]]}}},
         given | {"mm_inputs": {"pixel_values": {"batched": pixels}, "pixel_attention_mask": mask}},
+    ]
+
+
+def gemma3_requests():
+    file, side = images.file_of(images.noise(0, 19, 7)), gemma3_vision.IMAGE_PIXELS
+    crops = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 3, "pan_and_scan_max_num_crops": 2}
+    inputs = {"pixel_values": samples.tensor([2, 3, side, side], "float16"), "num_crops": [1]}
+    return [
+        {"messages": images.chat(file), "mm_processor_kwargs": crops},
+        {"messages": images.chat({"type": "image"}), "mm_inputs": inputs},
+    ]
+
+
+def qwen_requests():
+    file = images.file_of(images.noise(0, 9, 7))
+    url = "data:video/jpeg;base64," + ",".join([base64.b64encode(file).decode()] * 3)
+    parts = [
+        {"type": "image", "image": file, "min_pixels": 200},
+        {"type": "video", "video": [file, samples.tensor([7, 9, 3], "uint8")], "fps": 0.5},
+        {"type": "video", "video": samples.tensor([3, 4, 5, 3])},
+        {"type": "video_url", "video_url": {"url": url, "fps": 3}},
+    ]
+    options = {"size": {"shortest_edge": 64, "longest_edge": 640}, "max_pixels": 256, "fps": 1}
+    patches = samples.tensor([8, 6 * qwen_vl.PATCH**2], "float16")
+    inputs = {"pixel_values": {"flat": patches, "slices": [[0, 8]]}, "image_grid_thw": [[1, 2, 4]]}
+    inputs |= {"pixel_values_videos": patches, "video_grid_thw": [[2, 2, 2]], "second_per_grid_ts": [0.5]}
+    return [
+        *({"messages": images.chat("what", part), "mm_processor_kwargs": options} for part in parts),
+        {"messages": images.chat({"type": "image"}, {"type": "video", "fps": 1}), "mm_inputs": inputs},
+        {"prompt_token_ids": [qwen_vl.IMAGE_ID] * 2 + [qwen_vl.VIDEO_ID] * 2, "mm_inputs": inputs},
     ]
 
 
@@ -59,6 +90,12 @@ class Models:
         self._infos = {"encoder": replace(INFO, generates=False), "vision": INFO}
         self._infos["speech"] = replace(INFO, vocabulary_size=VOCABULARY_OF_WHISPER)
         self._bodies["tagger"], self._infos["tagger"] = samples.TAGGER_REQUESTS, self._infos["encoder"]
+        for name, bodies in (
+            ("gemma3", gemma3_requests),
+            ("qwen2_5_vl", qwen_requests),
+            ("qwen3_vl", qwen_requests),
+        ):
+            self._bodies[name], self._infos[name] = bodies(), INFO
         for name, bodies in self._bodies.items():  # loads all that is lazy, and shows that these are valid
             for body in bodies:
                 self.feed((name, {b"body": as_msgpack(body)} | ENVELOPE))

@@ -9,10 +9,6 @@ from tailrace_engine.checkpoint.vision.settings import PixelSettings, SiglipConf
 
 class _ImageProcessor(PixelSettings, frozen=True, kw_only=True):
     size: dict[str, int | None] | None = None
-    do_pan_and_scan: bool = False
-    pan_and_scan_min_crop_size: Count = 256
-    pan_and_scan_max_num_crops: Count = 4
-    pan_and_scan_min_ratio_to_activate: float = 1.2
 
 
 class Gemma3Settings(VisionSettings, frozen=True, kw_only=True):

@@ -32,11 +32,13 @@ _START, _IMAGE, _END = "<start_of_image>", "<image_soft_token>", "<end_of_image>
 _USUAL_TILES = 5  # an image and the four crops that pan and scan makes at most by default
 
 
-class _Options(msgspec.Struct, forbid_unknown_fields=True):
-    do_pan_and_scan: bool
-    pan_and_scan_min_crop_size: Annotated[int, msgspec.Meta(ge=1)]
-    pan_and_scan_max_num_crops: Annotated[int, msgspec.Meta(ge=1, le=64)]
-    pan_and_scan_min_ratio_to_activate: Annotated[float, msgspec.Meta(ge=0)]
+class _Options(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    """As in transformers, the defaults for pan and scan take precedence over a checkpoint's own."""
+
+    do_pan_and_scan: bool = False
+    pan_and_scan_min_crop_size: Annotated[int, msgspec.Meta(ge=1)] = 256
+    pan_and_scan_max_num_crops: Annotated[int, msgspec.Meta(ge=1, le=64)] = 4
+    pan_and_scan_min_ratio_to_activate: Annotated[float, msgspec.Meta(ge=0)] = 1.2
     resample: Annotated[int, msgspec.Meta(ge=0, le=5)]
 
 
@@ -47,14 +49,14 @@ class Gemma3Processor(ImageProcessor):
 
     def __init__(self, settings: Gemma3Settings, config: EngineConfig) -> None:
         self._settings, self.tokens = settings, {"image": (_IMAGE, settings.image_token_index)}
-        self._defaults = {
-            name: getattr(settings.image_processor, name) for name in _Options.__struct_fields__
-        }
         self._max_tiles = _USUAL_TILES * config.max_images  # A tile takes megabytes, but few tokens.
 
     def plan(self, parts: list[Part], frames: list[list[ImageInput]], options: dict[str, Any]) -> list[Plan]:
         given = {name: value for name, value in options.items() if value is not None}
-        checked, plans = read_options(self._defaults | given, _Options), []
+        checked, plans = (
+            read_options({"resample": self._settings.image_processor.resample} | given, _Options),
+            [],
+        )
         for part, [image] in zip(parts, frames, strict=True):
             crops = 0 if part.low_detail else _num_crops(image, checked)
             process = partial(self._process, image, crops, checked.resample)
