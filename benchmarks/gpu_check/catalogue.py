@@ -85,6 +85,7 @@ _MODELS: dict[str, Check] = {
     "models/whisper": ("media_checks:whisper",),
     "models/smolvlm": ("media_checks:smolvlm",),
     "models/gemma3-images": ("media_checks:gemma3",),
+    **{f"models/{name}": ("qwen_vl_checks:images", name) for name in ("qwen2_5_vl", "qwen3_vl", "qwen3_5")},
     "models/prompt-embeds": ("model_checks:prompt_embeds",),
 }
 _FEATURES: dict[str, Check] = {

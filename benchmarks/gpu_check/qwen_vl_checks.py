@@ -1,6 +1,7 @@
 """Qwen's vision models at real widths, with few layers and blocks."""
 
 import io
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,12 @@ _MODELS: dict[str, tuple[tuple[int, ...], list[int], tuple[int, ...], dict[str, 
 }
 
 
-def accuracy(bench: Bench, model_type: str) -> Figures:
+def images(bench: Bench, model_type: str) -> Iterator[Figures]:
+    yield _accuracy(bench, model_type)
+    yield _same_bits(bench, model_type)
+
+
+def _accuracy(bench: Bench, model_type: str) -> Figures:
     """Images of several shapes in one prompt, against transformers."""
     folder, requests = _folder(bench, model_type), _requests(bench, model_type)
     results = generate(start_engine(bench, folder), requests)
@@ -50,8 +56,8 @@ def accuracy(bench: Bench, model_type: str) -> Figures:
 
     def logits(request: Request, tokens: list[int]) -> Tensor:
         assert request.messages is not None
-        images = [Image.open(io.BytesIO(part["image"])) for part in request.messages[0]["content"][1:]]
-        inputs = processor(images, return_tensors="pt").to(model.device)
+        pictures = [Image.open(io.BytesIO(part["image"])) for part in request.messages[0]["content"][1:]]
+        inputs = processor(pictures, return_tensors="pt").to(model.device)
         text: Any = tokenizer.apply_chat_template(
             request.messages, add_generation_prompt=True, tokenize=False
         )
@@ -66,7 +72,7 @@ def accuracy(bench: Bench, model_type: str) -> Figures:
     return against_transformers(model, requests, results, logits)
 
 
-def same_bits(bench: Bench, model_type: str) -> Figures:
+def _same_bits(bench: Bench, model_type: str) -> Figures:
     """Under `--deterministic`, images and a video keep their bits in chunks, in graphs and from the cache."""
     folder, requests = _folder(bench, model_type), _requests(bench, model_type)
     frames = [_picture(seed, *bench.size((320, 240), tiny=(24, 16))) for seed in range(5)]

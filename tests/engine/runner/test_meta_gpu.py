@@ -13,7 +13,7 @@ from tailrace_engine.kv_transfer.messages import TransferCounts
 from tailrace_engine.runner import cuda_graphs
 from tailrace_engine.sampling.sampler import Sampler
 from tailrace_kernels.staging import upload
-from tests.support import images
+from tests.support import images, qwen_vl
 from tests.support.audio import RATE, as_file, noise
 from tests.support.checkpoints import (
     EOS,
@@ -220,6 +220,17 @@ def test_steps_with_and_without_gemmas_images_share_their_kernels(gpu, tmp_path)
     gpu.operations.clear()
     serve(gpu, engine, [images.look("What?", images.noise(1), images.noise(2)), ask([5] * 20, max_tokens=4)])
     assert gpu.operations["graph"]
+
+
+@pytest.mark.usefixtures("few_graphs")
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "qwen2_vl"])
+def test_text_after_qwens_images_and_videos_is_replayed(gpu, tmp_path, name):
+    engine = start(gpu, qwen_vl.save_random_qwen_vl(tmp_path, name), deterministic=True, max_image_tokens=64)
+    media = [images.noise(0, 8, 8), images.noise(1, 90, 30)], [qwen_vl.clip(2, frames=3, columns=5, rows=2)]
+    gpu.operations.clear()
+    serve(gpu, engine, [qwen_vl.watch("What?", *each) for each in media])
+    assert gpu.operations["graph"] >= 5
 
 
 def test_speech_is_replayed(gpu, random_whisper):
