@@ -112,6 +112,8 @@ class EngineConfig:
     """Limit on the logprobs that one request may ask for, over all its positions and samples."""
     max_grammar_bytes: int = 256 * 1024
     """Limit on a JSON Schema, regex, choice list or grammar."""
+    language_model_only: bool = False
+    """Leave a model's vision tower unread, which saves its memory, and refuse images."""
     max_images: int = 16
     """Limit on the images and videos in a request's messages."""
     max_image_pixels: int = 64 * 2**20

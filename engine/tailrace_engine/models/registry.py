@@ -67,11 +67,16 @@ def decoder_class(model_type: str) -> type[Decoder]:
 
 
 def load_model(
-    folder: Path, kernels: Kernels, max_positions: int | None, *, trust_remote_code: bool = False
+    folder: Path,
+    kernels: Kernels,
+    max_positions: int | None,
+    *,
+    trust_remote_code: bool = False,
+    text_only: bool = False,
 ) -> Model:
     """Raises TailraceError, with the reason, for a checkpoint that would not be served correctly."""
     if config := read_decoder_config(folder, trust_remote_code):
-        return load_decoder(folder, Loader(WeightFiles(folder), kernels), config, max_positions)
+        return load_decoder(folder, Loader(WeightFiles(folder), kernels), config, max_positions, text_only)
     settings = read_settings(folder)
     if settings.get("model_type") == SPEECH_MODEL_TYPE and not runs_own_code(settings, trust_remote_code):
         return load_whisper(folder, kernels, max_positions)
@@ -100,15 +105,21 @@ def read_decoder_config(folder: Path, trust_remote_code: bool = False) -> Decode
     return None
 
 
-def load_decoder(folder: Path, loader: Loader, config: DecoderConfig, max_positions: int | None) -> Decoder:
+def load_decoder(
+    folder: Path, loader: Loader, config: DecoderConfig, max_positions: int | None, text_only: bool = False
+) -> Decoder:
     """Load the loader's shard of a decoder. The first rank also loads any vision encoder, whole."""
     files, shard, vision, tower = loader.files, loader.shard, _read_vision(folder), None
     head = "language" if vision else read_head(read_settings(folder))
-    if vision and shard.stage == shard.tp_rank == 0:  # A decoder skips these tensors, so it goes second.
+    if vision and text_only:
+        files.skip(lambda name: name.startswith(vision.tower_prefixes))
+    elif vision and shard.stage == shard.tp_rank == 0:
+        # The tower is read before the decoder, which would skip its tensors.
         tower = _load_tower(Loader(files, loader.kernels), vision, config.hidden_size)
     body = loader.at(vision.text_module) if vision and vision.text_module else loader
     model = decoder_class(config.model_type)(body, config, max_positions, generates=head == "language")
-    model.vision_encoder, model.bidirectional_tokens = tower, vision.bidirectional_tokens if vision else 0
+    model.vision_encoder = tower
+    model.bidirectional_tokens = vision.bidirectional_tokens if vision and not text_only else 0
     files.unread -= classifier_tensors(read_settings(folder))  # The pooler reads them.
     if shard.tp_rank == 0:  # The first stage answers for every tensor that is in no stage's layers.
         files.refuse_unused(tuple(model.layer_prefixes) if shard.stage else ("",))

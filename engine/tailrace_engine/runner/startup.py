@@ -49,7 +49,9 @@ def start_runner(
     takes_lora: bool = True,
 ) -> ModelRunner:
     """`local_ranks` is how many runners share this host's memory."""
-    load = load or partial(load_model, trust_remote_code=config.trust_remote_code)
+    load = load or partial(
+        load_model, trust_remote_code=config.trust_remote_code, text_only=config.language_model_only
+    )
     model, kernels, check = load_checked(checkpoint, config, load)
     if not takes_lora:  # A draft model never gets an adapter, so it needs no graphs or memory for one.
         model.lora_layers = ()

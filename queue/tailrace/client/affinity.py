@@ -63,12 +63,14 @@ def salted(request: Request, tenant: str | None) -> Request:
 
 
 def prompt_pieces(prompt: Any, tools: Any, messages: Any) -> Iterator[Any]:
-    """The prompt's texts and images, roughly in the order in which chat templates put them."""
+    """The prompt's texts, images and videos' first frames, roughly in the order of a chat template."""
     yield prompt or ""
     yield from map(str, tools or ())
     for message in messages or ():
         yield f"{message['role']}\n"
         content = message.get("content") or ""
         for part in [{"text": content}] if isinstance(content, str) else content:
-            image = part.get("image", part.get("image_url"))
+            image = part.get("image", part.get("image_url", part.get("video_url")))
+            if hasattr(frames := part.get("video"), "__len__") and len(frames):
+                image = frames[0]
             yield part.get("text", "") if image is None else Image(image)

@@ -13,11 +13,11 @@ from tailrace.safe_text import excerpt
 from tailrace.wire.errors import TailraceError
 from tailrace.wire.messages import Request
 from tailrace_engine.checkpoint.files import Checkpoint
-from tailrace_engine.checkpoint.vision.families import FAMILIES
+from tailrace_engine.checkpoint.vision.families import FAMILIES, NO_IMAGES
 from tailrace_engine.checkpoint.vision.settings import VisionSettings
 from tailrace_engine.config import EngineConfig
 from tailrace_engine.frontend.chat.conventions import chat_template, reads_content, reads_tools
-from tailrace_engine.frontend.chat.messages import has_images, text_part
+from tailrace_engine.frontend.chat.messages import has_images, refuse_image, text_part
 from tailrace_engine.frontend.chat.template import ChatPrompt
 from tailrace_engine.frontend.errors import invalid, too_large, unsupported
 from tailrace_engine.frontend.input_processor import PromptProcessor, TokenizedPrompt, check_fits
@@ -25,6 +25,8 @@ from tailrace_engine.frontend.tokenizer import Tokenizer
 from tailrace_engine.messages import CoreInfo, Placeholder
 from tailrace_engine.multimodal.images.image_processor import ImageProcessor, Media, Tile
 from tailrace_engine.multimodal.images.parts import Kind, Part, open_parts, read_part
+
+_TURNED_OFF = f"{NO_IMAGES}, because it is served with --language-model-only"
 
 
 class ImagePromptProcessor(PromptProcessor):
@@ -51,6 +53,8 @@ class ImagePromptProcessor(PromptProcessor):
 
     def process(self, request: Request, info: CoreInfo, arrival_ms: int, verbatim: bool) -> TokenizedPrompt:
         has_mm_inputs, is_chat = request.mm_inputs is not None, request.messages is not None
+        if has_mm_inputs and self._config.language_model_only:
+            raise unsupported(f"mm_inputs is not served: {_TURNED_OFF}")
         if has_mm_inputs and not is_chat and request.prompt_token_ids is None:
             raise invalid("mm_inputs goes with messages or prompt_token_ids")
         if request.mm_processor_kwargs and (has_mm_inputs or not is_chat):
@@ -108,6 +112,8 @@ class ImagePromptProcessor(PromptProcessor):
         return token_ids, self._placeholders(media, token_ids, request)
 
     def _read_part(self, given: dict[str, Any], field: str) -> Part:
+        if self._config.language_model_only:
+            refuse_image(_TURNED_OFF, given, field)
         part = read_part(given, field)
         if part.kind not in self._processor.tokens:
             raise unsupported(f"{field}: this model reads no video, so send its frames as images")

@@ -6,11 +6,13 @@ import json
 import math
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
+from tailrace.client.affinity import derive_affinity
 from tailrace.wire.codec import encode_json
 from tailrace.wire.errors import RequestError
 from tailrace.wire.messages import Request, Sampling
@@ -310,6 +312,23 @@ def test_a_checkpoint_that_cannot_read_images_serves_text_and_says_why(rig, copy
     for request in look(FILE), watch(ODD), look("a", mm_inputs=IMAGE):
         with pytest.raises(RequestError, match=f"reads no images, because .*{fault}"):
             text_only.one(request)
+
+
+def test_language_model_only_reads_no_tower_and_gives_the_same_text(rig):
+    text_only, text = Rig(rig.checkpoint.folder, language_model_only=True), look("Paris", "is")
+    with mock.patch("tailrace_engine.models.qwen2_vl.Qwen2_5Tower", side_effect=AssertionError):
+        core = text_only.core(language_model_only=True)
+    assert content(text_only.one(text, core)) == content(rig.one(text))
+    for request in look(FILE), Request(prompt_token_ids=[IMAGE_ID] * 4, mm_inputs=IMAGE):
+        with pytest.raises(RequestError, match=r"reads no images, because .*--language-model-only"):
+            text_only.one(request, core)
+
+
+def test_questions_about_one_video_share_an_affinity():
+    first, again, other = (
+        derive_affinity(watch(clip(n, 2, 2, 2), q)) for n, q in zip((1, 1, 2), "aba", strict=True)
+    )
+    assert first == again != other
 
 
 def test_the_encoder_cache_counts_entries_of_different_sizes(rig, monkeypatch):
