@@ -13,7 +13,15 @@ from msgspec.structs import replace
 from tailrace.api.call import Call, Json, Response, StreamWriter
 from tailrace.client.affinity import affinity_of, salted
 from tailrace.client.async_client import SubmitOptions
-from tailrace.gateway.durable import DurableStore, EventId, Record, Replay, request_ids, stream_not_found
+from tailrace.gateway.durable import (
+    DurableStore,
+    EventId,
+    Record,
+    Replay,
+    as_first_released,
+    request_ids,
+    stream_not_found,
+)
 from tailrace.gateway.limits import check_response_size
 from tailrace.gateway.meter import Meter
 from tailrace.gateway.queues import Queue
@@ -86,6 +94,15 @@ class Dispatch:
         """Sends server-sent events as they come, and returns the last ones."""
         if self.resume_after is None:
             await self.submit()
+        try:
+            return await self._stream(send, is_first_release=False)
+        except RequestError as error:
+            if error.code != "stream_mismatch":
+                raise
+        # No event has been sent yet. If release 0.1.0 wrote the client's events, the rest keep their form.
+        return await self._stream(send, is_first_release=True)
+
+    async def _stream(self, send: Callable[[bytes], Awaitable[None]], is_first_release: bool) -> bytes:
         self._writer = writer = self.call.stream_writer(self.id, self.created)
         replay = Replay(self.resume_after or EventId(self.id))
         named = self.call.names_events
@@ -96,7 +113,7 @@ class Dispatch:
             return as_events(writer.add(index, delta))
 
         try:
-            async for index, delta in self._deltas():
+            async for index, delta in self._deltas(is_first_release):
                 was_catching_up = replay.is_catching_up
                 data = await self._pacer.run(partial(write, index), delta)
                 # A resumed stream is sent its headers once it has caught up, even if it has no new event.
@@ -109,7 +126,10 @@ class Dispatch:
         self._is_complete = True
         if self.save:
             await self.save(writer.whole())
-        data = as_events(writer.finish())
+        last_chunks = writer.finish()
+        for chunk in last_chunks if is_first_release else ():
+            del chunk["usage"]["completion_tokens_details"]
+        data = as_events(last_chunks)
         replay.check_caught_up()
         return data if named else data + b"data: [DONE]\n\n"
 
@@ -157,13 +177,13 @@ class Dispatch:
             raise
         return list(requests.values()), options
 
-    async def _deltas(self) -> AsyncIterator[tuple[int, Result]]:
+    async def _deltas(self, is_first_release: bool = False) -> AsyncIterator[tuple[int, Result]]:
         """Requests are read one after another, so that the output of the later ones waits in Redis."""
         for index, id in enumerate(self._ids):
             async for delta in self.queue.client.follow(id):
                 self.meter.observe(delta)
                 if delta.error is None:
-                    for piece in self._pacer.split(delta):
+                    for piece in [as_first_released(delta)] if is_first_release else self._pacer.split(delta):
                         yield index, piece
                 else:
                     self._has_failed = True  # The client's stream raises the error next, with the id.

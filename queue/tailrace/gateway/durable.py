@@ -12,6 +12,7 @@ from zlib import crc32
 
 import msgspec
 import structlog
+from msgspec.structs import replace
 
 from tailrace.client.submit import LONGEST_WAIT_SECONDS
 from tailrace.gateway.queues import Queue, Queues
@@ -19,6 +20,8 @@ from tailrace.redis_io.streams import first_unindexed_ms
 from tailrace.routing.routes import read_route
 from tailrace.safe_text import excerpt
 from tailrace.wire.errors import RequestError, TailraceError
+from tailrace.wire.logprobs import Logprobs
+from tailrace.wire.messages import Result
 
 log = structlog.get_logger()
 
@@ -72,6 +75,19 @@ class Replay:
                 "the stream in Redis is not the one that led to this Last-Event-ID, as after a failover: "
                 "give the stream's own ID to read it from the start",
             )
+
+
+def as_first_released(delta: Result) -> Result:
+    """The delta as release 0.1.0's gateway read it, which knew neither parsed fields nor tokens' bytes."""
+
+    def without_bytes(logprobs: Logprobs | None) -> Logprobs | None:
+        return logprobs and replace(logprobs, token_bytes={})
+
+    outputs = [
+        replace(output, reasoning="", content=None, tool_calls=[], logprobs=without_bytes(output.logprobs))
+        for output in delta.outputs
+    ]
+    return replace(delta, outputs=outputs, prompt_logprobs=without_bytes(delta.prompt_logprobs))
 
 
 class Record(msgspec.Struct, kw_only=True):
