@@ -20,14 +20,17 @@ from transformers import AutoTokenizer
 from tailrace import Client, WireLimits, __version__
 from tailrace.redis_io.keys import QueueKeys
 from tailrace_engine.checkpoint.files import resolve
-from tests.stored_formats import snapshots, stalling_core
+from tailrace_worker.startup import ENGINE_CORE
+from tests.stored_formats import snapshots
 from tests.support.checkpoints import REAL_MODEL, save_random_adapter
 from tests.support.redis import RedisServer, wait_until
+from tests.support.stalling_core import STALLING_CORE, Stall
 from tests.support.workers import TAILRACE, WorkerProcess, descendants, is_running
 
 ALIAS, QUEUE, WEIGHTS = "chat", "chat-v1", {"acme": 3.0}
 FAR_DEADLINE = 2**45  # in the year 3084
 SECONDS = 300
+STALL_TOKENS = 6
 
 
 def completion(prompt, max_tokens=12, fields=(), **sampling):
@@ -75,7 +78,11 @@ BATCH_OPTIONS = ["--model", REAL_MODEL, "--max-in-flight", "2", "--temperature",
 
 def record_queue(folder, tokenizer):
     """Returns what a reader had been given of some half-done requests, and the names of the shards."""
-    with RedisServer() as server, redis.Redis.from_url(server.url) as raw:
+    with (
+        RedisServer() as server,
+        redis.Redis.from_url(server.url) as raw,
+        tempfile.NamedTemporaryFile() as stall_file,
+    ):
 
         def tailrace(*arguments):
             command = [TAILRACE, *map(str, arguments), "--redis", server.url]
@@ -94,12 +101,11 @@ def record_queue(folder, tokenizer):
         shards = [QueueKeys(queue=name) for name in tailrace("shards", QUEUE, 2).split()]
         for tenant, weight in WEIGHTS.items():
             tailrace("weight", tenant, weight, "--queue", QUEUE)
-        core = f"{stalling_core.__name__}:StallingCore"
+        (stall := Stall(stall_file.name)).after(STALL_TOKENS)
         options = {"queue": QUEUE, "name": "recorder", "max_step_tokens": 64, "accounting": True}
+        options |= {"core_factory": STALLING_CORE, "env": stall.environment(ENGINE_CORE)}
         with (
-            WorkerProcess(
-                server.url, REAL_MODEL, core_factory=core, kv_cache_tokens=4096, **options
-            ) as worker,
+            WorkerProcess(server.url, REAL_MODEL, kv_cache_tokens=4096, **options) as worker,
             Client(server.url, queue=ALIAS, limits=WireLimits(max_entry_bytes=700)) as small,
             Client(server.url, queue=ALIAS) as client,
         ):
@@ -138,7 +144,7 @@ def record_queue(folder, tokenizer):
 
 def _read_so_far(stream):
     token_ids = {}
-    while len(token_ids.get(0, ())) < stalling_core.TOKENS:
+    while len(token_ids.get(0, ())) < STALL_TOKENS:
         for output in next(stream).outputs:
             token_ids.setdefault(output.index, []).extend(output.token_ids)
     return {"position": stream.position, "token_ids": [token_ids[index] for index in sorted(token_ids)]}
@@ -156,7 +162,7 @@ def record_batch(folder):
             journal = b"".join(file.read_bytes() for file in output.parent.glob("*.redis-*/*/*.incr.aof"))
             pushes = re.findall(rb"RPUSH\r\n\$\d+\r\n\S+:progress:\S+_3\r\n", journal)
             assert batch.poll() is None
-            return len(pushes) >= stalling_core.TOKENS
+            return len(pushes) >= STALL_TOKENS
 
         command = [TAILRACE, "batch", folder / "batch/in.jsonl", "-o", output, *BATCH_OPTIONS]
         with subprocess.Popen(command, env=os.environ | {"TAILRACE_NAME": "recorder"}) as batch:
