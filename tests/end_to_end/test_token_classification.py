@@ -135,7 +135,13 @@ def test_the_gateway_adds_labels_offsets_and_entities_to_vllms_reply(rig, http):
     rows = pool(rig, task="embed", prompt=PADDED, pooling={"type": "all", "normalize": True}).pooled
     assert first(task="token_embed")["data"] == rows.tolist()
     assert len(first(input=PADDED * 50, truncate_prompt_tokens=7)["offsets"]) == 7
-    assert error_of(post(input=PADDED * 50))[1] == "too_large"
+    whole, expected = first(input=PADDED * 150), alone(rig, PADDED * 150)
+    assert len(whole["offsets"]) > 2048  # The reply is written in pieces of that many.
+    assert (whole["offsets"][1:], whole["data"]) == (expected.offsets[1:].tolist(), expected.scores.tolist())
+    assert whole["entities"] == entities_of(rig, PADDED * 150)
+    packed = first(input=PADDED * 150, encoding_format="base64")["data"]
+    assert base64.b64decode(packed, validate=True) == expected.scores.tobytes()
+    assert error_of(post(input=[5] * 131))[1] == "too_large"
     assert error_of(post(task="classify"))[1] == "unsupported"
     assert error_of(post(aggregation_strategy="best")) == (400, "invalid_request")
 
@@ -144,12 +150,11 @@ def test_a_table_gets_entities_whose_offsets_index_its_own_cells(rig, batch, fol
     texts = [PADDED, TEXTS[1], "fox " * 200]
     content = "system,text\r\n" + "".join(f'unused,"{text}"\r\n' for text in texts)
     options = "--column=text", "--entities"
-    assert batch(content, *options, name="in.csv", output="out.parquet").status == 1
+    assert batch(content, *options, name="in.csv", output="out.parquet").status == 0
     table = pq.read_table(folder / "out.parquet").to_pydict()
     assert list(table) == ["system", "text", "entities", "prompt_tokens", "error"]
     assert table["text"] == texts
-    assert table["entities"] == [entities_of(rig, PADDED), entities_of(rig, TEXTS[1]), None]
-    assert table["error"][2].startswith("too_large")
+    assert table["entities"] == [entities_of(rig, text) for text in texts]
 
     options += "--truncate", "--aggregation-strategy=simple"
     assert batch(None, *options, name="in.csv", output="out.csv").status == 0

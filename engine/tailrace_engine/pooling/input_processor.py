@@ -16,6 +16,7 @@ from tailrace_engine.pooling.messages import PoolingParams, PoolingWork
 from tailrace_engine.pooling.output_processor import PoolingState
 from tailrace_engine.pooling.pooler_config import POOLING_TYPES, read_pooler_config
 from tailrace_engine.pooling.tokenization import InputTokenizer, Tokens, join_offsets
+from tailrace_engine.pooling.windows import split_into_windows
 
 _INPUTS = ("inputs", "query", "prompt", "prompt_token_ids")
 _SERVED_FIELDS = {*_INPUTS, *POOLING_FIELDS, "task", "output", "lora", "cache_salt", "trace_headers"}
@@ -57,7 +58,8 @@ class PoolingProcessor:
         offsets = join_offsets(inputs)
         width = params.dimensions + (0 if offsets is None else offsets.shape[1])
         check_result_size(rows, width, self._config, "send fewer inputs at once")
-        core_request = self._core_request(base, inputs, params)
+        windows, kept_rows = split_into_windows(inputs, tokenizer.limit, is_causal=not pooler.is_encoder)
+        core_request = self._core_request(base, windows, params)
         similarity = pooler.similarity if compares else None
         return PoolingState(
             core_request,
@@ -68,6 +70,7 @@ class PoolingProcessor:
             similarity,
             request.lora or "",
             offsets,
+            kept_rows,
         )
 
     def _task(self, request: Request, info: CoreInfo) -> str:

@@ -14,10 +14,14 @@ from tailrace_engine.pooling.messages import PoolingWork
 
 SAVE_INTERVAL_SECONDS = 1.0
 """A request that ends sooner stores no progress, and one whose worker dies repeats at most this much."""
+_VALUE_BYTES = 4
 
 
 class PoolingState:
-    """A `RequestState`. With a `similarity`, the result compares the first row with each of the others."""
+    """A `RequestState`. With a `similarity`, the result compares the first row with each of the others.
+
+    If long texts run as windows, each window is an input here, and the result has only the `kept_rows`.
+    """
 
     n, longest_sample_tokens, completion_tokens = 1, 0, 0
 
@@ -31,6 +35,7 @@ class PoolingState:
         similarity: str | None,
         lora: str,
         token_offsets: np.ndarray | None,
+        kept_rows: np.ndarray | None,
     ) -> None:
         work = request.attached(PoolingWork)
         assert work is not None
@@ -38,6 +43,7 @@ class PoolingState:
         self._checkpoint, self._similarity = checkpoint, similarity
         self._token_counts, self._labels, self._token_offsets = token_counts, labels, token_offsets
         self._count, self._width = len(work.inputs), work.params.dimensions
+        self._kept_rows = kept_rows
         self._rows: dict[int, bytes] = {}  # by input
         self._unsaved: list[tuple[int, bytes]] = []
         self._saving = Interval(SAVE_INTERVAL_SECONDS)
@@ -45,11 +51,17 @@ class PoolingState:
         self._failure: Failure | None = None
         self._last_taken = False
         self._lora, self._lora_digest = lora, request.lora_digest
+        stored: list[tuple[int, bytes]] = []
         for data in progress:
             saved = decode_progress(data, Progress)
-            self._rows.update(saved.rows)
+            stored += saved.rows
             self._timer.metrics = saved.first_metrics or self._timer.metrics
             self._cached_tokens = saved.cached_tokens or 0
+        # A worker with another limit on length cuts texts elsewhere, and then none of its tokens' rows fit.
+        sizes = ((end - start) * self._width * _VALUE_BYTES for _, start, end in work.inputs)
+        expected = dict(enumerate(sizes)) if token_counts and stored else None
+        if expected is None or all(len(rows) == expected.get(index) for index, rows in stored):
+            self._rows.update(stored)
         left = replace(work, inputs=[entry for entry in work.inputs if entry[0] not in self._rows])
         request.attach(left)
         self.core_request = request if left.inputs else None
@@ -105,6 +117,8 @@ class PoolingState:
         if self._failure is None:
             data = b"".join(self._rows[index] for index in range(self._count))
             rows = np.frombuffer(data, np.float32).reshape(-1, self._width)
+            if self._kept_rows is not None:
+                rows = rows[self._kept_rows]
             result.pooled = _compare(rows, self._similarity) if self._similarity else rows
             result.token_counts, result.labels = self._token_counts, self._labels
             result.token_offsets = self._token_offsets

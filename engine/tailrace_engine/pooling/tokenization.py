@@ -22,6 +22,7 @@ _CHARACTERS_PER_TOKEN = 6  # Prose has fewer, so the first prefix of a text is u
 _MARGIN_TOKENS = 256
 # White space and unknown words may give no tokens or one, and tokenizing takes about 100 bytes a character.
 _MAX_CHARACTERS = 2**21
+_MAX_LABELLED_CHARACTERS = 2**20  # of a text that is labelled whole, in windows
 _NO_OFFSET = -1
 _OPENAI_VOCABULARY = 100_277  # The size of cl100k_base, the encoding of OpenAI's embedding models.
 
@@ -109,10 +110,11 @@ class InputTokenizer:
         for name in "truncate_prompt_tokens", "max_tokens_per_query", "max_tokens_per_doc":
             if (count := getattr(pooling, name)) is not None and count < 1:
                 raise invalid(f"pooling.{name} must be at least 1, not {count}")
-        self._limit = min(
+        self.limit = min(
             filter(None, (info.context_limit, config.max_seq_length, pooling.truncate_prompt_tokens))
         )
         self._truncates = bool(pooling.truncate or pooling.truncate_prompt_tokens)
+        self._keeps_long_texts = finds_offsets and not self._truncates
         self._truncates_left = (pooling.truncation_side or tokenizer.pretrained.truncation_side) == "left"
 
     def tokenize(self, *, joins_pairs: bool) -> list[Tokens]:
@@ -149,7 +151,8 @@ class InputTokenizer:
             elif own_types is not None:
                 raise invalid(f"token_type_ids goes with token ids, but {name} is text")
             else:
-                tokens = self._fit(layout, [(text := next(encoded)).encoding.ids], name)
+                ids = (text := next(encoded)).encoding.ids
+                tokens = self._fit(layout, [ids], name, may_be_long=self._keeps_long_texts)
                 if self._finds_offsets:
                     tokens = tokens._replace(offsets=self._offsets(layout, tokens, text, prompt, item))
                 yield tokens
@@ -197,7 +200,10 @@ class InputTokenizer:
 
     def _encode(self, texts: dict[str, Any], prompt: str) -> Iterator[_Encoded]:
         """Only a prefix of a long text is tokenized. It is doubled until it has more tokens than fit."""
-        wanted = self._limit + _MARGIN_TOKENS
+        if self._keeps_long_texts:
+            yield from self._encode_whole(texts, prompt)
+            return
+        wanted = self.limit + _MARGIN_TOKENS
         start = wanted * _CHARACTERS_PER_TOKEN
         # A tokenizer that drops no characters finds `wanted` tokens within `wanted * longest_token` of them.
         most = max(_MAX_CHARACTERS, wanted * self._tokenizer.longest_token)
@@ -214,6 +220,16 @@ class InputTokenizer:
                     characters = min(2 * characters, most)
                     (encoding,) = self._encodings([text], characters)
                 yield _Encoded(encoding, max(0, len(text) - characters) if self._truncates_left else 0)
+
+    def _encode_whole(self, texts: dict[str, str], prompt: str) -> Iterator[_Encoded]:
+        for name, text in texts.items():
+            if len(text) > _MAX_LABELLED_CHARACTERS:
+                problem = f"it has {len(text)} characters, and the limit is {_MAX_LABELLED_CHARACTERS}"
+                raise too_large(f"{name} is too long: {problem}. Send it in parts")
+        backend = self._tokenizer.pretrained.backend_tokenizer
+        for batch in self._batches(texts, prompt, _MAX_LABELLED_CHARACTERS):
+            for encoding in backend.encode_batch(list(batch.values()), add_special_tokens=False):
+                yield _Encoded(encoding, 0)
 
     def _batches(self, texts: dict[str, Any], prompt: str, characters: int) -> Iterator[dict[str, str]]:
         """Group the texts to tokenize together, counting at most `characters` of each."""
@@ -237,13 +253,15 @@ class InputTokenizer:
         encode = backend.encode_batch if self._finds_offsets else backend.encode_batch_fast
         return list(encode(texts, add_special_tokens=False))
 
-    def _fit(self, layout: SpecialTokenLayout, texts: list[list[int]], name: str) -> Tokens:
-        if self._pooling.truncate_prompt_tokens and self._limit < layout.special_count + len(texts):
+    def _fit(
+        self, layout: SpecialTokenLayout, texts: list[list[int]], name: str, may_be_long: bool = False
+    ) -> Tokens:
+        if self._pooling.truncate_prompt_tokens and self.limit < layout.special_count + len(texts):
             raise invalid(
-                f"pooling.truncate_prompt_tokens is {self._limit}, which leaves no room for {name} beside "
+                f"pooling.truncate_prompt_tokens is {self.limit}, which leaves no room for {name} beside "
                 f"the model's {layout.special_count} special tokens"
             )
-        return self._checked(layout.fill(texts, self._limit if self._truncates else None), name)
+        return self._checked(layout.fill(texts, self.limit if self._truncates else None), name, may_be_long)
 
     def _given_tokens(self, item: Any, given_types: Any, name: str) -> Tokens:
         ids = self._integers(item, name, "text, or a list or one-dimensional tensor of token ids")
@@ -256,20 +274,20 @@ class InputTokenizer:
                 raise invalid(f"{name} has {len(item)} tokens, but its token_type_ids has {len(given_types)}")
             if not all(type(kind) is int and 0 <= kind < count for kind in types):
                 raise invalid(f"token_type_ids of {name} must be integers from 0 to {count - 1}")
-        kept = self._kept(self._limit if self._truncates else len(ids))
+        kept = self._kept(self.limit if self._truncates else len(ids))
         return self._checked(Tokens(ids[kept], types[kept]), name)
 
     def _kept(self, count: int) -> slice:
         """Given token ids are truncated on the right, unless the request itself names the other side."""
         return slice(-count, None) if self._pooling.truncation_side == "left" else slice(count)
 
-    def _checked(self, tokens: Tokens, name: str) -> Tokens:
+    def _checked(self, tokens: Tokens, name: str, may_be_long: bool = False) -> Tokens:
         if not tokens.ids:
             raise invalid(f"{name} is empty: give at least one token")
-        if len(tokens.ids) > self._limit:
+        if len(tokens.ids) > self.limit and not may_be_long:
             raise too_large(
                 f"{name} is too long: it has at least {len(tokens.ids)} tokens, and the limit is "
-                f"{self._limit}. Shorten it, or set pooling.truncate"
+                f"{self.limit}. Shorten it, or set pooling.truncate"
             )
         check_token_ids(tokens.ids, name, self._info)
         return tokens
@@ -278,11 +296,11 @@ class InputTokenizer:
         """Reads at most one item past the limit, however long the value is."""
         value = as_numpy(value)
         if isinstance(value, list):
-            return value[self._kept(self._limit + 1)]
+            return value[self._kept(self.limit + 1)]
         found = type(value).__name__
         if isinstance(value, np.ndarray):
             if value.ndim == 1 and value.dtype.kind in "iu":
-                return list(value[self._kept(self._limit + 1)].tolist())
+                return list(value[self._kept(self.limit + 1)].tolist())
             found = f"{value.dtype} of shape {list(value.shape)}"
         raise invalid(f"{name} must be {expected}, not {found}")
 

@@ -1,6 +1,9 @@
 """vLLM's `/pooling`, which runs any pooling task, with a token classifier's labels, offsets and entities."""
 
+import math
+from base64 import b64encode
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, Literal
 
 import msgspec
@@ -10,7 +13,9 @@ from tailrace.api.embeddings import as_input_list
 from tailrace.api.fields import Fields, Positive
 from tailrace.api.pooling import PoolingCall, usage_of
 from tailrace.wire.messages import Result
-from tailrace.wire.token_scores import DEFAULT_AGGREGATION, TokenScores, input_rows
+from tailrace.wire.token_scores import DEFAULT_AGGREGATION, Entity, TokenScores, input_rows
+
+_VALUES_AT_ONCE = 2048
 
 
 class PoolingTaskCall(PoolingCall):
@@ -36,28 +41,45 @@ class PoolingTaskCall(PoolingCall):
         return Response(self._body(call_id, result))
 
     def _body(self, call_id: str, result: Result) -> Iterator[bytes]:
-        """Each input is a piece, so that a large result is never all Python objects at once."""
+        """The pieces are small even for one long input, so that a gateway serves other calls in between."""
         head: Json = {"id": f"pool-{call_id}", "object": "list", "created": self._created}
         head |= {"model": self.model, "usage": usage_of(result) | {"completion_tokens": 0}}
         if result.labels:
             head["labels"] = result.labels
         yield msgspec.json.encode(head)[:-1] + b',"data":['
-        for index, (values, more) in enumerate(self._outputs(result)):
-            data = values.astype("<f4").tobytes() if self._as_base64 else values.tolist()
-            item = {"index": index, "object": "pooling"} | more | {"data": data}
-            yield (b"," if index else b"") + msgspec.json.encode(item)
+        labelled = TokenScores.split(result, self._inputs) if result.token_counts and result.labels else []
+        for index, rows in enumerate(input_rows(result) or range(len(result.pooled))):
+            yield b'%s{"index":%d,"object":"pooling"' % (b"," if index else b"", index)
+            if labelled:
+                yield from self._spans(labelled[index])
+            yield from self._data(result.pooled[rows])
         yield b"]}"
 
-    def _outputs(self, result: Result) -> Iterator[tuple[Any, Json]]:
-        """Each input's numbers, and the fields that go with them."""
-        if result.token_counts and result.labels:
-            return ((each.scores, self._spans(each)) for each in TokenScores.split(result, self._inputs))
-        return ((result.pooled[rows], {}) for rows in input_rows(result) or range(len(result.pooled)))
+    def _data(self, values: Any) -> Iterator[bytes]:
+        # Pieces of base64 can be joined if each has a multiple of three bytes.
+        step = 3 * math.ceil(_VALUES_AT_ONCE / values[0].size / 3)
+        yield b',"data":"' if self._as_base64 else b',"data":['
+        for start in range(0, len(values), step):
+            part = values[start : start + step]
+            yield b64encode(part.astype("<f4").tobytes()) if self._as_base64 else _items(part.tolist(), start)
+        yield b'"}' if self._as_base64 else b"]}"
 
-    def _spans(self, tokens: TokenScores) -> Json:
+    def _spans(self, tokens: TokenScores) -> Iterator[bytes]:
+        """The entities are found while the offsets are written. A piece has no more words than tokens."""
         if tokens.offsets is None:
-            return {"entities": None, "offsets": None}
-        return {
-            "entities": None if self._aggregation == "none" else tokens.entities(self._aggregation),
-            "offsets": [None if start < 0 else (start, end) for start, end in tokens.offsets.tolist()],
-        }
+            yield b',"offsets":null,"entities":null'
+            return
+        steps = iter(()) if self._aggregation == "none" else tokens.entity_steps(self._aggregation)
+        entities: list[Entity] = []
+        yield b',"offsets":['
+        for start in range(0, len(tokens.offsets), _VALUES_AT_ONCE):
+            part = tokens.offsets[start : start + _VALUES_AT_ONCE].tolist()
+            entities += filter(None, islice(steps, _VALUES_AT_ONCE))
+            yield _items([None if span[0] < 0 else span for span in part], start)
+        entities += filter(None, steps)
+        yield b'],"entities":' + msgspec.json.encode(None if self._aggregation == "none" else entities)
+
+
+def _items(items: list[Any], start: int) -> bytes:
+    """The part of a JSON array that begins at item `start`."""
+    return (b"," if start else b"") + msgspec.json.encode(items)[1:-1]

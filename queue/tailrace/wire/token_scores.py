@@ -69,24 +69,31 @@ class TokenScores:
         With `simple`, each token has its own label. Otherwise each word has that of its `first` token, of its
         tokens' `average`, or of the token with the `max` score.
         """
-        if aggregation_strategy not in (known := get_args(Aggregation)):
-            raise ValueError(f"aggregation_strategy must be one of {known}, not {aggregation_strategy!r}")
+        return list(filter(None, self.entity_steps(aggregation_strategy)))
+
+    def entity_steps(self, strategy: Aggregation) -> Iterator[Entity | None]:
+        """Takes a step for each word, so that a server can do other work in between."""
+        if strategy not in (known := get_args(Aggregation)):
+            raise ValueError(f"aggregation_strategy must be one of {known}, not {strategy!r}")
         if self.text is None or self.offsets is None:
             raise ValueError("token ids have no offsets, so they form no entities: send text")
-        spans: list[tuple[str, list[tuple[int, int, float]]]] = []
-        has_ended = True
-        for start, end, tokens in _words(self.text, self.offsets.tolist(), aggregation_strategy != "simple"):
-            rows = self.scores[tokens]
-            row = rows.mean(0) if aggregation_strategy == "average" else rows[0]
-            if aggregation_strategy == "max":
-                row = rows[rows.max(1).argmax()]
-            prefix, label = _LABEL.findall(self.labels[best := row.argmax()])[0]
-            if has_ended or prefix in _BEGINS or label != spans[-1][0]:
-                spans.append((label, []))
-            spans[-1][1].append((start, end, float(row[best])))
+        tags = [_LABEL.findall(label)[0] for label in self.labels]
+        span: list[tuple[int, int, float]] = []
+        span_label, has_ended = _OUTSIDE, True
+        for start, end, tokens in _words(self.text, self.offsets, strategy != "simple"):
+            row = self.scores[tokens[0]]
+            if len(tokens) > 1 and strategy != "first":
+                rows = self.scores[tokens]
+                row = rows.mean(0) if strategy == "average" else rows[rows.max(1).argmax()]
+            prefix, label = tags[best := row.argmax()]
+            ended = None
+            if has_ended or prefix in _BEGINS or label != span_label:
+                ended, span, span_label = _entity(self.text, span_label, span), [], label
+            if label != _OUTSIDE:
+                span.append((start, end, float(row[best])))
             has_ended = prefix in _ENDS
-        entities = [_entity(self.text, label, words) for label, words in spans if label != _OUTSIDE]
-        return [entity for entity in entities if entity.text]
+            yield ended
+        yield _entity(self.text, span_label, span)
 
 
 def input_rows(result: Result) -> list[slice]:
@@ -94,29 +101,32 @@ def input_rows(result: Result) -> list[slice]:
     return [slice(*bounds) for bounds in pairwise(accumulate(result.token_counts, initial=0))]
 
 
-def _entity(text: str, label: str, words: list[tuple[int, int, float]]) -> Entity:
+def _entity(text: str, label: str, words: list[tuple[int, int, float]]) -> Entity | None:
     """Some tokenizers count the space before a word as part of it, but an entity has none at its ends."""
+    if not words:
+        return None
     starts, ends, scores = zip(*words, strict=True)
     own = text[starts[0] : ends[-1]].lstrip()
     start, own = ends[-1] - len(own), own.rstrip()
-    return Entity(label, own, start, start + len(own), sum(scores) / len(scores))
+    return Entity(label, own, start, start + len(own), sum(scores) / len(scores)) if own else None
 
 
-def _words(text: str, offsets: list[list[int]], joins: bool) -> Iterator[tuple[int, int, list[int]]]:
+def _words(text: str, offsets: "np.ndarray", joins: bool) -> Iterator[tuple[int, int, list[int]]]:
     """The start, end and tokens of each word. Unless it `joins` them, each token counts as a word."""
-    words: list[list[int]] = []
-    for token, (start, _) in enumerate(offsets):
+    starts, ends = offsets.T.tolist()
+    word: list[int] = []
+    for token, start in enumerate(starts):
         if start < 0:
             continue
-        if joins and words and _continues_word(text, offsets[words[-1][-1]], start):
-            words[-1].append(token)
-        else:
-            words.append([token])
-    return ((offsets[tokens[0]][0], offsets[tokens[-1]][1], tokens) for tokens in words)
+        if word and not (joins and _continues_word(text, starts[word[-1]], ends[word[-1]], start)):
+            yield starts[word[0]], ends[word[-1]], word
+            word = []
+        word.append(token)
+    if word:
+        yield starts[word[0]], ends[word[-1]], word
 
 
-def _continues_word(text: str, previous: list[int], start: int) -> bool:
-    previous_start, previous_end = previous
+def _continues_word(text: str, previous_start: int, previous_end: int, start: int) -> bool:
     if start < previous_end:  # The two tokens are parts of one character.
         return True
     if text[previous_start:previous_end] in ("", " "):  # A rare word's leading space is a token by itself.

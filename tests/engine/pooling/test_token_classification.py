@@ -13,7 +13,7 @@ from transformers import AutoModelForTokenClassification, AutoTokenizer, PreTrai
 from tailrace import Pooling, Request, RequestError, TailraceError, TokenScores
 from tailrace.cli.terminal import Echo
 from tests.support.checkpoints import EOS, TRAINING_TEXT, VOCABULARY, reference_cache
-from tests.support.engines import Rig, ask
+from tests.support.engines import Rig, Stream, ask
 from tests.support.interpreter import DEVICE, quiet_interpreter
 from tests.support.pooling import TAGS, TEXTS, assert_close, pool, random_inputs, save_random, states_of
 
@@ -174,6 +174,52 @@ def test_offsets_allow_for_a_prompt_and_for_lower_casing_that_changes_the_length
     assert first == [0, 3]  # The token " the" begins in the prompt.
 
 
+def in_windows(model, tokenizer, text, limit, is_causal=False):
+    """The offsets and scores of a text's own tokens, each from the best of transformers' windows."""
+    stride = (limit - tokenizer.num_special_tokens_to_add()) // 4
+    options = {"truncation": True, "max_length": limit, "stride": stride, "return_overflowing_tokens": True}
+    best, start = {}, 0
+    for window in tokenizer(text, **options).encodings:
+        scores = logits_of(model, [window.ids]).softmax(1).numpy()
+        own = [place for place, of in enumerate(window.sequence_ids) if of == 0]
+        for number, place in enumerate(own):
+            context = number if is_causal else min(number, len(own) - 1 - number)
+            if context >= best.get(start + number, [0])[0]:
+                best[start + number] = context, list(window.offsets[place]), scores[place]
+        start += len(own) - stride
+    _, offsets, scores = zip(*best.values(), strict=True)
+    return list(offsets), np.array(scores)
+
+
+@pytest.mark.parametrize("kind", ["uncased", "decoder"])
+def test_a_long_text_is_labelled_whole_from_overlapping_windows(tagger, folder, kind):
+    if kind == "decoder":
+        model = save_random(folder, "LlamaForTokenClassification", id2label=TAGS, **GROUPED)
+    else:
+        model = tagger[1]
+        save_tokenizer_of_kind(folder, kind)
+    rig, tokenizer = Rig(str(folder)), AutoTokenizer.from_pretrained(folder)
+    texts = [LONG[:300], "the fox", *("a " * count for count in range(19, 40))]
+    result = pool(rig, rig.core(max_model_len=22), inputs=texts)
+    for text, tokens in zip(texts, TokenScores.split(result, texts), strict=True):
+        offsets, scores = in_windows(model, tokenizer, text, 22, is_causal=kind == "decoder")
+        is_own = tokens.offsets[:, 0] >= 0
+        assert len(tokens.scores) == len(tokenizer.encode(text))
+        assert tokens.offsets[is_own].tolist() == offsets
+        assert_close(tokens.scores[is_own], scores)
+
+
+@pytest.mark.parametrize("first_limit", [64, 100])
+def test_a_long_text_resumes_with_the_same_bits_whatever_the_first_limit(tagger, monkeypatch, first_limit):
+    monkeypatch.setattr("tailrace_engine.pooling.output_processor.SAVE_INTERVAL_SECONDS", 0)
+    rig, stream = tagger[0], Stream(Request(inputs=["the fox", LONG[:2000]]))
+    rig.serve([stream], rig.core(max_model_len=first_limit, max_step_tokens=128), steps=4)
+    assert stream.progress
+    assert not stream.finished
+    rig.serve([stream], core := rig.core(max_model_len=64))
+    assert np.array_equal(stream.merged().pooled, rig.one(stream.request, core).pooled)
+
+
 def test_token_ids_beside_texts_have_no_offsets(tagger):
     inputs = [[5, 6, 7], "the fox"]
     result = pool(tagger[0], inputs=inputs)
@@ -188,7 +234,8 @@ def test_token_ids_beside_texts_have_no_offsets(tagger):
 @pytest.mark.parametrize(
     ("fields", "code", "message"),
     [
-        ({"inputs": ["a", LONG]}, "too_large", r"inputs\[1\] is too long.*limit is 130.*pooling.truncate"),
+        ({"inputs": ["a", [5] * 131]}, "too_large", r"inputs\[1\] is too long.*is 130.*pooling.truncate"),
+        ({"inputs": ["a", "b" * (2**20 + 1)]}, "too_large", r"inputs\[1\] .* 1048577 characters.*in parts"),
         ({"inputs": ["a"], "task": "classify"}, "unsupported", "labels tokens.*token_classify"),
         ({"query": "a", "documents": ["b"]}, "unsupported", "cannot do task score"),
         ({"query": "a", "documents": ["b"], "task": "token_classify"}, "invalid_request", "give inputs"),

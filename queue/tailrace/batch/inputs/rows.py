@@ -121,7 +121,8 @@ def prompt_row(
         return Row(line, custom_id, EMBEDDINGS_PATH, {"input": prompt})
     if options.entities:
         body = {"task": "token_classify", "aggregation_strategy": options.aggregation_strategy}
-        return Row(line, custom_id, POOLING_PATH, body | {"input": prompt})
+        # The journal keeps every token's scores too, which take four times the room as decimals.
+        return Row(line, custom_id, POOLING_PATH, body | {"input": prompt, "encoding_format": "base64"})
     if options.raw and system:
         problem = "a system message needs the chat template; leave out --raw"
         return Row(line, custom_id, error=invalid(problem))
