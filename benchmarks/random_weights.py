@@ -37,6 +37,8 @@ def save_random_model(device: torch.device, folder: Path, auto: str, settings: d
         # Gemma 4 leaves the scaling of scores to its key norm, without which rounding would steer attention.
         if getattr(module, "scaling", None) == 1 and getattr(module, "k_norm", None) is not None:
             module.k_norm.weight.mul_(module.head_dim**-0.5)
+        elif hasattr(module, "has_relative_attention_bias"):  # T5 leaves it to its queries' weights.
+            module.q.weight.mul_(module.key_value_proj_dim**-0.5)
     model.save_pretrained(folder, max_shard_size="4GB")
 
 

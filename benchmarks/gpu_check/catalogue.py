@@ -82,6 +82,8 @@ _MODELS: dict[str, Check] = {
     "models/embed": ("encoder_checks:embed",),
     "models/rerank": ("encoder_checks:rerank",),
     "models/token-classify": ("encoder_checks:token_classify",),
+    "models/t5": ("seq2seq_checks:seq2seq", "t5"),
+    "models/bart": ("seq2seq_checks:seq2seq", "bart"),
     "models/whisper": ("media_checks:whisper",),
     "models/smolvlm": ("media_checks:smolvlm",),
     "models/gemma3-images": ("media_checks:gemma3",),

@@ -88,6 +88,8 @@ def as_request_error(error: BaseException) -> RequestError:
     """Always a new error, with no traceback, so that it keeps nothing alive and no two requests share it."""
     if isinstance(error, RequestError):
         return RequestError(error.code, error.message)
+    if "NoExtensionBias" in str(error):  # This is llguidance's word for an empty mask.
+        error = ValueError("the model's vocabulary has no token for the text that must come next")
     return RequestError(
         "invalid_request", f"sampling.structured_outputs: {' '.join(str(error).split())[:300]}"
     )

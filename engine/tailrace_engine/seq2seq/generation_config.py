@@ -55,6 +55,10 @@ class GenerationConfig(msgspec.Struct, frozen=True, kw_only=True):
     def fill_in(self, given: Sampling, source_length: int, room: int) -> Sampling:
         """`given` with this config's choices where it makes none. The decoder has `room` for an output."""
         sampling = replace(given)
+        if (
+            given.best_of == 1 and (given.n or 1) == 1
+        ):  # Some clients always send this, which asks for nothing.
+            sampling.best_of = None
         if given.max_tokens is None or given.max_tokens_is_default:
             own = self.max_new_tokens or (self.max_length and self.max_length - 1)
             usual = own or max(_LEAST_DEFAULT_TOKENS, 2 * source_length)
@@ -63,7 +67,7 @@ class GenerationConfig(msgspec.Struct, frozen=True, kw_only=True):
             sampling.no_repeat_ngram_size = self.no_repeat_ngram_size
         samples = self._samples(given)
         if given.beam_width is None and self.num_beams > 1 and not samples:
-            if option_against_beams(given, BEAMS_TAKE) is None:
+            if option_against_beams(sampling, BEAMS_TAKE) is None:
                 sampling.n = given.n or 1
                 sampling.beam_width = max(self.num_beams, sampling.n)
         elif given.beam_width == 1 and (given.n or 1) == 1:  # One beam is a greedy search, and can stream.

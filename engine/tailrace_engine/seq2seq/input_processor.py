@@ -65,7 +65,7 @@ def _check_fields(request: Request) -> None:
         raise unsupported(f"task {request.task} is not served by an encoder-decoder model")
     for field in request.__struct_fields__:
         value = getattr(request, field)
-        is_unset = value is None or value is False or (isinstance(value, list) and not value)
+        is_unset = value is None or value is False or (isinstance(value, list | dict) and not value)
         is_neutral = field == "tool_choice" and value in ("none", "auto")
         if not (field in _SERVED_FIELDS or is_unset or is_neutral):
             raise unsupported(f"{field} is not served by an encoder-decoder model")

@@ -67,7 +67,8 @@ class SourceProcessor(PromptProcessor):
             return super()._process_chat(request, info, arrival_ms, verbatim)
         if not request.messages:
             raise invalid("messages is empty")
-        if request.chat_template_kwargs:
+        arguments = request.chat_template_kwargs or {}
+        if any(value for name, value in arguments.items() if name != "add_generation_prompt"):
             raise unsupported("chat_template_kwargs is not served: this model has no chat template")
         messages = [
             read_message(each, f"messages[{n}]", None, False) for n, each in enumerate(request.messages)

@@ -28,6 +28,7 @@ from tests.support.heads import add_mtp, save_tiny_eagle3
 from tests.support.meta_gpu import META, SAMPLED_TOKEN, DeviceFaultError, MetaGpu
 from tests.support.pooling import random_inputs, save_random
 from tests.support.quantized_checkpoints import save_quantized
+from tests.support.seq2seq import SUMMARIZING, request_for, save_seq2seq, sources
 
 ANY_TEXT = StructuredOutputs(regex="(?s:.*)")
 PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.3, "presence_penalty": 0.2}
@@ -240,6 +241,20 @@ def test_speech_is_replayed(gpu, random_whisper):
     clips = [as_file(noise(1, seed), RATE) for seed in range(3)]
     serve(gpu, engine, [Request(audio=clip, transcription=timed, sampling=sampling) for clip in clips])
     assert gpu.operations["graph"] >= 4
+
+
+@pytest.mark.slow(keep=1)
+@pytest.mark.usefixtures("few_graphs")
+@pytest.mark.parametrize(("kind", "deterministic"), [("flan", False), ("bart", True), ("t5", True)])
+def test_an_encoder_decoder_of_text(gpu, tmp_path, kind, deterministic):
+    folder = save_seq2seq(tmp_path, kind, SUMMARIZING)
+    engine = start(gpu, folder, max_model_len=200, deterministic=deterministic)
+    gpu.operations.clear()
+    options = [{}, {"repetition_penalty": 1.2, "logprobs": 2}, {"beam_width": 1}, {"temperature": 1, "n": 2}]
+    for lengths in [1], [2], [9], [16, 1, 200, 40], range(3, 30):
+        requests = [request_for(s, max_tokens=5, **options[len(s) % 4]) for s in sources(*lengths)]
+        serve(gpu, engine, requests)
+    assert gpu.operations["graph"]
 
 
 class WaitingPool(ThreadPoolExecutor):

@@ -134,6 +134,8 @@ def test_a_constraint_lets_t5_begin_with_a_whole_word(flan):
     free, *held = flan.run([request_for(question, structured_outputs=each) for each in [None, *constraints]])
     assert free.text == "positive"
     assert [result.outputs for result in held] == [free.outputs] * len(held)
+    braces = flan.one(request_for(question, structured_outputs=StructuredOutputs(json={"type": "object"})))
+    assert "vocabulary has no token" in braces.error.message
 
 
 @pytest.mark.slow

@@ -40,7 +40,7 @@ def changed(rig, folder, file, **settings):
     ("options", "beams", "temperature"),
     [
         ({}, 4, 0),
-        ({"temperature": 0, "top_p": 1, "presence_penalty": 0, "seed": 1, "stop": "a"}, 4, 0),
+        ({"temperature": 0, "top_p": 1, "presence_penalty": 0, "seed": 1, "stop": "a", "best_of": 1}, 4, 0),
         ({"n": 6, "temperature": 0}, 6, 0),
         ({"beam_width": 1}, 0, 0),
         ({"frequency_penalty": 0.5}, 0, 0),
