@@ -71,6 +71,7 @@ def prompt_pieces(prompt: Any, tools: Any, messages: Any) -> Iterator[Any]:
         content = message.get("content") or ""
         for part in [{"text": content}] if isinstance(content, str) else content:
             image = part.get("image", part.get("image_url", part.get("video_url")))
-            if hasattr(frames := part.get("video"), "__len__") and len(frames):
+            frames: Any = part.get("video")
+            if hasattr(frames, "__len__") and len(frames):
                 image = frames[0]
             yield part.get("text", "") if image is None else Image(image)
