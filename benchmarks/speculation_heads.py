@@ -32,7 +32,7 @@ def _one_at_a_time(engine: Engine, requests: list[Request]) -> _Run:
 def benchmark(
     *,
     folder: Path = Path("build/toy-head"),
-    steps: Positive = 300,
+    steps: Positive = 260,
     requests: Positive = 4,
     repeats: Positive = 5,
     threads: Positive | None = None,
@@ -46,7 +46,7 @@ def benchmark(
     folder
         Where the trained model and head are kept for later runs.
     steps
-        How long each is trained.
+        How long the head is trained, and in proportion the model.
     requests
         How many requests a round has.
     repeats

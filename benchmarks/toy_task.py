@@ -50,7 +50,8 @@ class Eagle3Head(nn.Module):
 
     def __init__(self, settings: dict[str, Any], layers: list[int]) -> None:
         super().__init__()
-        self.layers, self.settings = layers, settings | {"num_hidden_layers": 1, "model_type": "llama"}
+        self.layers = layers
+        self.settings: dict[str, Any] = settings | {"num_hidden_layers": 1, "model_type": "llama"}
         config: Any = transformers.AutoConfig.for_model(**self.settings, attn_implementation="sdpa")
         hidden = config.hidden_size
         self.fc = nn.Linear(len(layers) * hidden, hidden, bias=False)
@@ -75,9 +76,9 @@ class Eagle3Head(nn.Module):
 
 
 def train(folder: Path, steps: int) -> None:
-    """Write `model` and `head` in the folder. Each trains for about so many steps."""
+    """Write `model` and `head` in the folder. The head trains for `steps`, and the model in proportion."""
     torch.manual_seed(0)
-    model: Any = llama.LlamaForCausalLM(transformers.LlamaConfig(**SETTINGS))  # type: ignore[no-untyped-call]
+    model: Any = llama.LlamaForCausalLM(transformers.LlamaConfig(**SETTINGS))
 
     def model_loss() -> Any:
         batch = texts(_BATCH)
@@ -88,7 +89,7 @@ def train(folder: Path, steps: int) -> None:
         nn.init.zeros_(layer.self_attn.o_proj.weight)
         nn.init.zeros_(layer.mlp.down_proj.weight)
     model.config.num_hidden_layers = _FIRST_LAYERS
-    _minimize("first layers", model_loss, model.parameters(), steps, rate=1e-3)
+    _minimize("first layers", model_loss, model.parameters(), 2 * steps, rate=1e-3)
     model.config.num_hidden_layers = count = SETTINGS["num_hidden_layers"]
     _minimize("whole model", model_loss, model.parameters(), steps // 20, rate=1e-4)
     model.requires_grad_(False).save_pretrained(folder / "model")

@@ -119,8 +119,9 @@ class DraftModel(Proposer):
                 self._rows[sequence.row].drafts = usable[:-1]
         return drafts
 
-    def _params(self, given: SamplingParams) -> SamplingParams:
-        return SamplingParams(**{name: getattr(given, name) for name in _SHARED_PARAMS})
+    def _new_row(self, sequence: Sequence) -> NewRow:
+        params = SamplingParams(**{name: getattr(sequence.request.params, name) for name in _SHARED_PARAMS})
+        return NewRow(sequence.row, [], {}, sequence.prompt_length, params, sequence.seed)
 
     def _load_inputs(self, spans: list[Span], sequences: Iterable[Sequence]) -> None:
         """Give the first step whatever it reads besides tokens."""
@@ -159,8 +160,7 @@ class DraftModel(Proposer):
     def _add_row(self, sequence: Sequence, plan: StepPlan) -> _Row:
         tables = self._kv.allocate(self._kv.find_prefix([]), 0, 0)
         assert tables is not None  # Empty tables take no blocks.
-        params = self._params(sequence.request.params)
-        plan.new_rows.append(NewRow(sequence.row, [], {}, sequence.prompt_length, params, sequence.seed))
+        plan.new_rows.append(self._new_row(sequence))
         row = self._rows[sequence.row] = _Row(tables)
         return row
 

@@ -17,7 +17,7 @@ from tailrace_engine.layers.context import ForwardContext
 from tailrace_engine.layers.linear import ColumnParallelLinear, GatedMLP, QKVParallelLinear, RowParallelLinear
 from tailrace_engine.layers.loader import Loader
 from tailrace_engine.layers.norm import RMSNorm
-from tailrace_engine.layers.rotary import RotaryEmbedding, read_rope_parameters
+from tailrace_engine.layers.rotary import MRope, RotaryEmbedding, read_rope_parameters
 from tailrace_engine.models.decoder_config import DecoderConfig, require
 from tailrace_engine.models.hybrid import QKV
 from tailrace_engine.models.llama import LlamaConfig
@@ -38,6 +38,7 @@ class Eagle3Config(LlamaConfig, frozen=True, kw_only=True):
     fc_norm: bool = False  # Each of the target's states has its own norm.
     norm_before_residual: bool = False
     norm_output: bool = False  # A deeper draft reads the state after the final norm, and not before it.
+    mrope_interleaved: bool = False
     layer_types: tuple[str, ...] = ()
     sliding_window: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
@@ -54,10 +55,9 @@ class Eagle3Config(LlamaConfig, frozen=True, kw_only=True):
         layers = msgspec.convert(settings.get(_LAYER_IDS) or [number + 1 for number in outputs], list[int])
         settings = settings | inner
         require(settings, hidden_act=("silu", "swish"), parallel_drafting=(False,))
-        for name in "rope_scaling", "rope_parameters":  # M-RoPE is plain rope for text.
-            if isinstance(rope := settings.get(name), dict):
-                settings[name] = {key: value for key, value in rope.items() if value != "mrope"}
         rope = read_rope_parameters(settings, partial_factor=1.0)
+        given = settings.get("rope_scaling") or settings.get("rope_parameters", {})
+        settings["mrope_interleaved"] = given.get("mrope_interleaved") or False
         return settings | {"rope_parameters": rope, "target_layers": sorted(layers)}
 
     def window(self, layer: int) -> int:
@@ -124,6 +124,8 @@ class Eagle3(DraftHead):
     def build(self, loader: Loader, config: Eagle3Config) -> None:
         hidden, rope, device = config.hidden_size, config.rope_parameters, loader.kernels.device
         rotary = RotaryEmbedding(rope, config.heads.size, self.context_limit, device)
+        if rope.mrope_section and self.target.mrope:
+            self.mrope = MRope(rope, config.heads.size, (), interleaved=config.mrope_interleaved)
         is_original = f"{loader.prefix}midlayer.hidden_norm.weight" in loader.files.unread
         self.layers.append(_FirstLayer(loader.at("midlayer" if is_original else "layers.0"), config, rotary))
         for number in range(1, config.num_hidden_layers):
@@ -186,7 +188,7 @@ class Eagle3(DraftHead):
         if size != self.vocabulary_size or "d2t" in files.unread:
             offsets = files.take_integers("d2t", size)
             ids = torch.arange(size) + offsets
-            if ids.min() < 0 or ids.max() >= self.vocabulary_size or len(ids.unique()) < size:
+            if ids.min() < 0 or ids.max() >= self.vocabulary_size or len(set(ids.tolist())) < size:
                 raise TailraceError(
                     f"its d2t does not name {size} of {self.vocabulary_size} tokens, each once"
                 )

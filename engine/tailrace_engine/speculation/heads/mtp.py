@@ -58,7 +58,7 @@ class QwenMtp(DraftHead):
         )
         norms = side_by_side(norm(loader, "pre_fc_norm_embedding"), norm(loader, "pre_fc_norm_hidden"))
         self.layers.append(_MtpLayer(norms, ColumnParallelLinear(loader, "fc", 2 * hidden, hidden), layer))
-        self.final_norm = norm(loader, "norm")
+        self.final_norm, self.mrope = norm(loader, "norm"), self.target.mrope
         loader.finish()
         loader.files.refuse_unused((at.prefix,))
 

@@ -7,12 +7,11 @@ import torch
 from msgspec.structs import replace
 
 from tailrace_engine.core.sequence import Sequence
-from tailrace_engine.messages import SamplingParams
 from tailrace_engine.runner.model_runner import ModelRunner
 from tailrace_engine.speculation.costs import StepCosts
 from tailrace_engine.speculation.draft_model import DraftModel
 from tailrace_engine.speculation.heads.runner import HeadRunner
-from tailrace_engine.step_plan import Runner, Span, StepPlan
+from tailrace_engine.step_plan import NewRow, Runner, Span, StepPlan
 from tailrace_kernels.staging import upload
 
 _TIMED_TOKENS = 128
@@ -36,9 +35,11 @@ class HeadProposer(DraftModel):
         self._catch_up_seconds = min(self._runner.launch(plan)().execute_seconds for _ in range(3)) / count
         return costs
 
-    def _params(self, given: SamplingParams) -> SamplingParams:
-        """A head has the target's token IDs, so it also takes the options that name tokens."""
-        return replace(given, grammar=None, logprobs=None, prompt_logprobs=None)
+    def _new_row(self, sequence: Sequence) -> NewRow:
+        """A head has the target's token IDs and positions, so it takes the options that name tokens too."""
+        request = sequence.request
+        params = replace(request.params, grammar=None, logprobs=None, prompt_logprobs=None)
+        return replace(super()._new_row(sequence), params=params, placeholders=request.placeholders)
 
     def _load_inputs(self, spans: list[Span], sequences: Iterable[Sequence]) -> None:
         tables = {sequence.row: sequence.tables.blocks[self._group] for sequence in sequences}

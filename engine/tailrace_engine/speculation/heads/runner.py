@@ -32,8 +32,10 @@ class HeadRunner(ModelRunner):
     batch_class = _NextTokenBatch
 
     def _compute(self, plan: StepPlan) -> Computed:
-        queries, sampled = queries_of(plan.spans)
-        hidden = self._forward(queries, queries.counts.cumsum()[sampled] - 1, ForwardContext(self.caches))
+        (queries, sampled), context = queries_of(plan.spans), ForwardContext(self.caches)
+        for extension in self.extensions:  # A head has at most M-RoPE's.
+            extension.prepare(plan.spans, context)
+        hidden = self._forward(queries, queries.counts.cumsum()[sampled] - 1, context)
         if len(sampled):
             self.model.states[: len(sampled)] = hidden
             positions = (queries.starts + queries.counts)[sampled] + 1

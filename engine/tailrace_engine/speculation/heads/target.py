@@ -43,7 +43,9 @@ class TargetWithStates(Model):
 
     def __init__(self, head: DraftHead, head_name: str) -> None:
         self.head, decoder = head, head.target
-        for name in Model.__annotations__:
+        self.hidden_size, self.vocabulary_size = decoder.hidden_size, decoder.vocabulary_size
+        self.context_limit, self.generates = decoder.context_limit, decoder.generates
+        for name in Model.__annotations__.keys() & vars(Model).keys():  # These are what a model may offer.
             setattr(self, name, getattr(decoder, name))
         self.kv_groups = [*decoder.kv_groups, KVGroup(HiddenStateSpec(head.hidden_size), 1)]
         self.kv_shard = head_name

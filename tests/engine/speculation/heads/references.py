@@ -8,14 +8,23 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
+from tests.support import qwen_vl
+
 
 def rms_norm(x, weight, epsilon):
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight
 
 
 class Reference:
-    def __init__(self, target):
-        self.target = AutoModelForCausalLM.from_pretrained(target).requires_grad_(False)
+    """With `image_inputs` the target is a Qwen vision model, whose M-RoPE `positions` are `[3, tokens]`."""
+
+    def __init__(self, target, image_inputs=None):
+        load = qwen_vl.reference_model if image_inputs else AutoModelForCausalLM.from_pretrained
+        self.target, self.image_inputs, self.positions = (
+            load(target).requires_grad_(False),
+            image_inputs,
+            None,
+        )
         self.embeddings = self.target.get_input_embeddings().weight
 
     def logits(self, token_ids, drafts):
@@ -25,19 +34,29 @@ class Reference:
             logits, output = self.head(self.embeddings[following], states)
             rows.append(logits[-1])
             states, following = torch.cat([states, output[-1:]]), [*following, draft]
+            if self.image_inputs:
+                self.positions = torch.cat([self.positions, self.positions[:, -1:] + 1], dim=1)
         return torch.stack(rows)
 
     def target_states(self, token_ids):
-        return self.target.model(token_ids).last_hidden_state[0]
+        if not self.image_inputs:
+            return self.target.model(token_ids).last_hidden_state[0]
+        body, kinds = self.target.model, (token_ids == qwen_vl.IMAGE_ID).int()
+        inputs = self.image_inputs | {"input_ids": token_ids, "mm_token_type_ids": kinds}
+        positions, _ = body.get_rope_index(token_ids, kinds, image_grid_thw=inputs["image_grid_thw"])
+        self.positions = positions[:, 0]
+        return body(**inputs, position_ids=positions).last_hidden_state[0]
 
 
 class Mtp(Reference):
     """Its block and its last norm are a transformers model of one layer, which is saved in `scratch`."""
 
-    def __init__(self, target, scratch):
-        super().__init__(target)
-        tensors = load_file(Path(target, "model.safetensors"))
+    def __init__(self, target, scratch, image_inputs=None):
+        super().__init__(target, image_inputs)
+        stored = load_file(Path(target, "model.safetensors"))
+        tensors = {name.replace(".language_model", ""): tensor for name, tensor in stored.items()}
         settings = json.loads(Path(target, "config.json").read_text())
+        settings = settings.get("text_config", settings)
         if settings["model_type"] == "deepseek_v3":
             block = f"model.layers.{settings['num_hidden_layers']}."
             names = [f"{block}{name}.weight" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]
@@ -61,15 +80,16 @@ class Mtp(Reference):
             rms_norm(x, w, self.epsilon) for x, w in zip((embeddings, states), self.norms, strict=True)
         ]
         x = torch.cat(normalized, dim=-1) @ self.projection.T
-        output = self.block.model(inputs_embeds=x[None], use_cache=False).last_hidden_state[0]
+        positions = self.positions[:, None] if self.image_inputs else None
+        output = self.block.model(inputs_embeds=x[None], position_ids=positions).last_hidden_state[0]
         return self.target.lm_head(output), output
 
 
 class Eagle3(Reference):
     """It reads the inputs of the target's `layers`, or else the final states."""
 
-    def __init__(self, target, head, layers):
-        super().__init__(target)
+    def __init__(self, target, head, layers, image_inputs=None):
+        super().__init__(target, image_inputs)
         pickled = Path(head, "pytorch_model.bin")
         tensors = torch.load(pickled) if pickled.exists() else load_file(Path(head, "model.safetensors"))
         self.tensors = {name.replace("midlayer", "layers.0"): tensor for name, tensor in tensors.items()}
@@ -121,9 +141,11 @@ class Eagle3(Reference):
 
     def rotate(self, x):
         half = int(x.shape[-1] * self.settings.get("partial_rotary_factor", 1)) // 2
-        angles = torch.arange(x.shape[1])[:, None] / self.settings["rope_theta"] ** (
-            torch.arange(half) / half
-        )
+        positions = torch.arange(x.shape[1])[:, None]
+        if self.image_inputs:
+            sections = torch.tensor(self.settings["rope_scaling"]["mrope_section"])
+            positions = self.positions.repeat_interleave(sections, dim=0).T
+        angles = positions / self.settings["rope_theta"] ** (torch.arange(half) / half)
         turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.exp(1j * angles)
         return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], dim=-1)
 

@@ -5,11 +5,13 @@ import shutil
 
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from tests.engine.speculation.heads import references
 from tests.engine.speculation.heads.watching import FEW_TOKENS, head_core, watch
-from tests.support.engines import ask
+from tests.support import images, qwen_vl
+from tests.support.engines import Rig, ask
 from tests.support.families import save_family
 from tests.support.heads import add_mtp, save_eagle3
 from tests.support.quantized_checkpoints import save_quantized
@@ -48,10 +50,10 @@ LAYOUTS = {  # how each is saved, and the target's layers whose input it must re
 }
 
 
-def proposals_of(rig, model, head=None, **options):
+def proposals_of(rig, model, head=None, request=REQUEST, **options):
     core = head_core(model, head, **{"max_step_tokens": 24} | options)
     proposals = watch(core)
-    rig.one(REQUEST, core)
+    rig.one(request, core)
     assert 0 < core.load().accepted_tokens < core.load().drafted_tokens
     return proposals
 
@@ -84,6 +86,21 @@ def test_an_eagle3_head_on_windows_recurrent_layers_and_shared_kv(rig, tmp_path,
 def test_an_mtp_layer(rig, tmp_path, family):
     model = add_mtp(save_family(tmp_path / "model", family, mlp_only_layers=[]))
     assert_agrees(proposals_of(rig, model), references.Mtp(model, tmp_path / "block"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen2_5_vl"])
+def test_a_head_follows_m_rope_through_an_image(tmp_path, family):
+    model, parts = qwen_vl.save_random_qwen_vl(tmp_path / "model", family), [images.noise(1), "What?"]
+    inputs = qwen_vl.reference_inputs(model, parts)
+    if family == "qwen2_5_vl":
+        options, _ = LAYOUTS["final states"]
+        head = save_eagle3(model, tmp_path / "head", **options)
+        reference = references.Eagle3(model, head, (), inputs)
+    else:
+        head, reference = None, references.Mtp(add_mtp(model), tmp_path / "block", inputs)
+    request = replace(images.look(*parts), sampling=REQUEST.sampling)
+    assert_agrees(proposals_of(Rig(str(model)), model, head, request, cuda_graphs=True), reference)
 
 
 @pytest.mark.slow
