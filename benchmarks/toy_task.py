@@ -27,7 +27,7 @@ SETTINGS: dict[str, Any] = {
     "vocab_size": 288,
     "hidden_size": 384,
     "intermediate_size": 1024,
-    "num_hidden_layers": 24,
+    "num_hidden_layers": 32,
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
     "max_position_embeddings": 4 * LENGTH,

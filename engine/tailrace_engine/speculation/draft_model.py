@@ -70,7 +70,9 @@ class DraftModel(Proposer):
 
     def measure(self, target: Runner, largest: int) -> StepCosts:
         target_costs, self.costs = StepCosts.measure([target, self._runner], largest)
-        self._step_seconds: list[float] = self.costs.seconds(range(1 + largest)).tolist()  # by its sequences
+        # Both are indexed by a step's number of sequences.
+        self._first_seconds: list[float] = self.costs.seconds(range(1 + largest)).tolist()
+        self._deeper_seconds = self._first_seconds
         self._catch_up_seconds = self.costs.token_seconds
         return target_costs
 
@@ -86,7 +88,8 @@ class DraftModel(Proposer):
             behind = max(0, length - 1 - self._lookahead - computed)
             to_come = min(sequence.max_length - length, max(_LEAST_TO_COME, length - sequence.prompt_length))
             catching_up += behind * min(1, (1 + depth) / to_come)
-        return depth * self._step_seconds[len(sequences)] + catching_up * self._catch_up_seconds
+        steps = self._first_seconds[len(sequences)] + (depth - 1) * self._deeper_seconds[len(sequences)]
+        return steps + catching_up * self._catch_up_seconds
 
     def propose(self, wanted: dict[Sequence, int]) -> dict[Sequence, Draft]:
         """Each draft token feeds the next on the device, so the host waits only once."""

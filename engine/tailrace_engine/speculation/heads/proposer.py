@@ -29,8 +29,10 @@ class HeadProposer(DraftModel):
         self._states = target.caches[self._group].view(-1, runner.model.hidden_size)  # by slot
 
     def measure(self, target: Runner, largest: int) -> StepCosts:
-        """Catching up needs no logits, which are much of what a head's step costs."""
+        """A deeper step finds the processor's caches warm, and catching up needs no logits."""
         costs, count = super().measure(target, largest), min(_TIMED_TOKENS, self._info.context_limit - 1)
+        (alone,) = StepCosts.measure([self._runner], largest)
+        self._deeper_seconds = alone.seconds(range(1 + largest)).tolist()
         plan = StepPlan([Span(0, 0, count, samples=False)])
         self._catch_up_seconds = min(self._runner.launch(plan)().execute_seconds for _ in range(3)) / count
         return costs
