@@ -70,8 +70,9 @@ class RopeParameters(msgspec.Struct, frozen=True):
         """A row for each of `positions`, which has one column, or one for each frequency."""
         frequencies = self._frequencies(head_size)
         table = torch.empty(len(positions), 2, len(frequencies), dtype=torch.float32)
-        for slab, own in zip(table.split(_SLAB_POSITIONS), positions.split(_SLAB_POSITIONS), strict=True):
-            angles = (own.float() * frequencies).double()
+        for start in range(0, len(positions), _SLAB_POSITIONS):
+            slab = table[start : start + _SLAB_POSITIONS]
+            angles = (positions[start : start + len(slab)].float() * frequencies).double()
             slab[:, 0], slab[:, 1] = angles.cos(), angles.sin()
         return table.flatten(1).mul_(self._attention_scale())
 
