@@ -31,7 +31,7 @@ GREEDY = SamplingParams(max_tokens=1)
 _MUST_AGREE = (
     *("pipeline_parallel", "tensor_parallel", "dtype", "kv_cache_dtype", "quantization", "kernels"),
     *("deterministic", "cuda_graphs", "max_seqs", "max_step_tokens", "max_model_len", "max_loras"),
-    "max_lora_rank",
+    *("max_lora_rank", "language_model_only"),
     "check_kernels",  # because its trial step runs collectives
 )
 
@@ -66,7 +66,7 @@ class Rank:
         def load(folder: Path, kernels: Kernels, max_positions: int | None) -> Model:
             self._kernels = kernels
             tp_group = network.unless_lost(lambda: self._connect(network, shard, config.deterministic))
-            return load_shard(folder, kernels, max_positions, shard, tp_group)
+            return load_shard(folder, kernels, max_positions, shard, tp_group, config.language_model_only)
 
         rendezvous = network.rendezvous
         self.runner = start_runner(

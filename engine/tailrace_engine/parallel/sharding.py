@@ -52,13 +52,17 @@ def split_model(folder: Path, config: EngineConfig) -> list[ModelShard]:
 
 
 def load_shard(
-    folder: Path, kernels: Kernels, max_positions: int | None, shard: ModelShard, tp_group: Collectives | None
+    folder: Path,
+    kernels: Kernels,
+    max_positions: int | None,
+    shard: ModelShard,
+    tp_group: Collectives | None,
+    text_only: bool = False,
 ) -> Model:
     config = read_decoder_config(folder)
     assert config is not None  # `split_model` has refused any other model.
-    decoder = load_decoder(
-        folder, Loader(WeightFiles(folder), kernels, shard, tp_group), config, max_positions
-    )
+    loader = Loader(WeightFiles(folder), kernels, shard, tp_group)
+    decoder = load_decoder(folder, loader, config, max_positions, text_only)
     return PipelineStage(decoder, is_first=shard.stage == 0) if shard.stages > 1 else decoder
 
 
