@@ -33,7 +33,7 @@ async def in_batches(model: Any, tokenizer: Any, max_tokens: int, size: int, pro
     """Prompts are sorted by length, so that a batch has little padding."""
     import torch
 
-    token_ids, texts = tokenizer(prompts)["input_ids"], {}
+    token_ids, texts = tokenizer(prompts)["input_ids"], dict[int, str]()
     order = sorted(range(len(prompts)), key=lambda number: len(token_ids[number]))
     for start in range(0, len(order), size):
         numbers = order[start : start + size]

@@ -89,6 +89,7 @@ class Models:
         self._bodies |= {"vision": image_requests(), "speech": speech_requests()}
         self._infos = {"encoder": replace(INFO, generates=False), "vision": INFO}
         self._infos["speech"] = replace(INFO, vocabulary_size=VOCABULARY_OF_WHISPER)
+        self._bodies["seq2seq"], self._infos["seq2seq"] = samples.SEQ2SEQ_REQUESTS, INFO
         self._bodies["tagger"], self._infos["tagger"] = samples.TAGGER_REQUESTS, self._infos["encoder"]
         for name, bodies in (
             ("gemma3", gemma3_requests),

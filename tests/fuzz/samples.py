@@ -47,7 +47,13 @@ PENALTIES = {"presence_penalty": 0.1, "frequency_penalty": 0.1, "repetition_pena
 MASKS = {"logit_bias": {"7": 2.5}, "allowed_token_ids": [7, 8, 9], "bad_words": ["fox"], "min_tokens": 1}
 STOPS = {"stop": ["ab"], "stop_token_ids": [9], "include_stop_str_in_output": True, "ignore_eos": True}
 SCORES = {"logprobs": 2, "prompt_logprobs": 1, "skip_special_tokens": False}
-BEAMS = {"beam_width": 2, "length_penalty": 0.5}
+BEAMS = {"beam_width": 2, "length_penalty": 0.5, "early_stopping": "never", "no_repeat_ngram_size": 2}
+TRUNCATION = {"truncate_prompt_tokens": 3, "truncation_side": "left"}
+SEQ2SEQ_REQUESTS = [
+    {"prompt": "the quick fox", "sampling": TRUNCATION | {"max_tokens": 16, "max_tokens_is_default": True}},
+    {"prompt_token_ids": [0, 5, 6, 7], "sampling": BEAMS | STOPS | TRUNCATION},
+    {"messages": MESSAGES, "sampling": RANDOM_SAMPLING | PENALTIES | MASKS},
+]
 GRAMMARS = [{"json": SCHEMA}, {"regex": "[a-c]{2,5}"}, {"choice": ["a", "b"]}, {"grammar": 'start: "a"+ /b/'}]
 SHORT = {"max_tokens": 3}
 

@@ -16,6 +16,7 @@ from tests.support.gemma3_vision import save_random_gemma3
 from tests.support.images import save_random_smolvlm
 from tests.support.pooling import save_random
 from tests.support.qwen_vl import save_random_qwen_vl
+from tests.support.seq2seq import SUMMARIZING, save_seq2seq
 from tests.support.workers import REPOSITORY
 
 SEED = os.environ.get("TAILRACE_TEST_SEED", "0")
@@ -81,6 +82,7 @@ def test_requests_to_each_kind_of_model(tiny_model, tmp_path):
     models = {name: str(tmp_path / name) for name in ("encoder", "tagger", "vision")}
     models |= {name: str(save_random_qwen_vl(tmp_path / name, name)) for name in ("qwen2_5_vl", "qwen3_vl")}
     models["gemma3"] = str(save_random_gemma3(tmp_path / "gemma3"))
+    models["seq2seq"] = save_seq2seq(tmp_path / "seq2seq", "bart", SUMMARIZING)
     models |= {"decoder": tiny_model, "speech": resolve(WHISPER).folder}
     (tmp_path / "models.json").write_text(json.dumps(models))
     assert_survives("model_targets:Models", tmp_path, 2000)

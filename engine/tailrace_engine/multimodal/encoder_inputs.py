@@ -43,4 +43,4 @@ class EncoderInputs:
 
     def _slots(self, blocks: list[int], length: int) -> np.ndarray:
         starts = np.array(blocks)[:, None] * self._block_size
-        return (starts + np.arange(self._block_size)).ravel()[:length]
+        return np.ravel(starts + np.arange(self._block_size))[:length]

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from tailrace import Request, StructuredOutputs
 from tests.support.checkpoints import EOS, reference_cache
 from tests.support.engines import Rig
+from tests.support.interpreter import DEVICE, quiet_interpreter
 from tests.support.seq2seq import (
     FLAN,
     KINDS,
@@ -88,6 +89,19 @@ def test_a_request_overrides_the_generation_config(served, kind, options):
     for source, result in zip(SOURCES, results, strict=True):
         assert [output.token_ids for output in result.outputs] == generated(reference, source, **theirs)
         assert_logprobs_agree(reference, source, result.outputs[0])
+
+
+@pytest.mark.slow
+@quiet_interpreter
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_on_triton(tmp_path, kind):
+    layers = {"t5": ("num_layers", "num_decoder_layers"), "bart": ("encoder_layers", "decoder_layers")}[kind]
+    folder, inputs = save_seq2seq(tmp_path, kind, **dict.fromkeys(layers, 1)), sources(25, 3)
+    rig, options = Rig(folder), {"max_seqs": 2, "max_step_tokens": 32, "max_model_len": 64, "run_ahead": True}
+    core = rig.core(device=DEVICE.type, kernels="triton", dtype="float32", preemption="recompute", **options)
+    results = rig.run([request_for(each, max_tokens=3, ignore_eos=True, logprobs=2) for each in inputs], core)
+    for source, result in zip(inputs, results, strict=True):
+        assert_logprobs_agree(load_reference(folder), source, result.outputs[0], 2e-3)
 
 
 def test_a_checkpoint_in_the_first_published_form(tmp_path):
