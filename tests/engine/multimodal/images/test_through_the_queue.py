@@ -76,8 +76,11 @@ def preprocessor_that_calls(open):
     async def load(claim):
         return SimpleNamespace(blobs={}, progress=[], envelope=SimpleNamespace(priority=0))
 
+    def process_inputs(request, *_, **__):
+        return SimpleNamespace(core_request=None, opened=open(request))
+
     consumer = SimpleNamespace(load=load, limits=WireLimits())
-    frontend = SimpleNamespace(process_inputs=lambda request, *_, **__: open(request))
+    frontend = SimpleNamespace(process_inputs=process_inputs)
     return Preprocessor(consumer, frontend, None, None, None, 600)
 
 
@@ -93,8 +96,8 @@ async def test_even_a_tiny_image_is_processed_off_the_event_loop():
     preprocessor = preprocessor_that_calls(lambda _: threading.current_thread())
     text, image = claim_of(Request(prompt="Hello")), claim_of(look(noise(1, 2, 2)))
     assert image.size < INLINE_BYTES
-    assert await preprocessor.open(text) is threading.current_thread()
-    assert await preprocessor.open(image) is not threading.current_thread()
+    assert (await preprocessor.open(text)).opened is threading.current_thread()
+    assert (await preprocessor.open(image)).opened is not threading.current_thread()
 
 
 async def test_a_burst_of_images_and_audio_is_processed_two_at_a_time_and_holds_up_no_text():
