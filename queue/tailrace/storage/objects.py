@@ -175,10 +175,11 @@ class _Folder(Storage):
 
     @cached_property
     def _store(self) -> "ObjectStore":
-        new = [folder for folder in (self._root, *self._root.parents) if not folder.exists()]
         self._root.mkdir(0o700, parents=True, exist_ok=True)
-        for folder in new:
-            _sync(folder.parent)
+        # Another process may have made any of these folders, and died before it synced them.
+        for folder in self._root.parents:
+            if os.access(folder, os.R_OK | os.W_OK):
+                _sync(folder)
         return LocalStore(self._root)
 
     def delete(self, *paths: str) -> None:
@@ -208,8 +209,14 @@ class _Folder(Storage):
             super()._write(scratch, data, overwrite=True)
             _sync(self._root / scratch)
             obstore.rename(self._store, scratch, path, overwrite=overwrite)
+        except AlreadyExistsError:  # The caller will rely on an object whose writer may have died too early.
+            self._sync_folders_of(path)
+            raise
         finally:
             (self._root / scratch).unlink(missing_ok=True)
+        self._sync_folders_of(path)
+
+    def _sync_folders_of(self, path: str) -> None:
         for folder in Path(path).parents:  # Any of them may be new.
             _sync(self._root / folder)
 

@@ -51,6 +51,15 @@ def test_a_folder_syncs_the_data_before_it_has_its_name_and_the_name_before_retu
     assert stat.S_IMODE((tmp_path / "n").stat().st_mode) == 0o700
 
 
+def test_a_folder_syncs_what_a_killed_writer_left_before_it_says_that_it_exists(tmp_path, monkeypatch):
+    path, synced = tmp_path / "new/n/a/b", set()
+    path.parent.mkdir(parents=True)
+    path.write_bytes(b"first")
+    monkeypatch.setattr(os, "fsync", lambda file: synced.add(os.fstat(file).st_ino))
+    assert not storage_at(str(tmp_path / "new"), "n").create("a/b", b"second")
+    assert {folder.stat().st_ino for folder in path.parents[:4]} <= synced
+
+
 def test_what_a_killed_writer_left_in_a_folder_is_swept_once_it_is_old(tmp_path):
     storage = storage_at(f"file://{tmp_path}", "n")
     storage.check_writable()

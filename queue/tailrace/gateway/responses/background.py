@@ -223,6 +223,8 @@ class Background:
                 async for step in self.follow(tenant, turn, writer, name):
                     del step
                 del writer
+            else:  # The ending's writer may have died before it was durable, and the job is about to go.
+                await self._responses.end(tenant, turn, turn.outcome)
             if meter := self._meters.pop(name, None):
                 with suppress(TailraceError):
                     await meter.settle(await self._queues.for_model(turn.queue), was_queued=True)
