@@ -75,7 +75,7 @@ services:
     image: redis:8
     user: redis
     restart: unless-stopped
-    command: [redis-server, --appendonly, "yes", --maxmemory-policy, noeviction, --requirepass, *redis-password]
+    command: [redis-server, --appendonly, "yes", --aof-load-truncated, "no", --maxmemory-policy, noeviction, --requirepass, *redis-password]
     environment:
       REDISCLI_AUTH: *redis-password
     ports: ["127.0.0.1:${REDIS_PORT:-6379}:6379"]

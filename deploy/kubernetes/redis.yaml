@@ -29,7 +29,7 @@ spec:
       containers:
         - name: redis
           image: redis:8
-          args: [redis-server, --appendonly, "yes", --maxmemory-policy, noeviction, --maxmemory, 1gb, --requirepass, $(REDISCLI_AUTH)]
+          args: [redis-server, --appendonly, "yes", --aof-load-truncated, "no", --maxmemory-policy, noeviction, --maxmemory, 1gb, --requirepass, $(REDISCLI_AUTH)]
           env:
             - name: REDISCLI_AUTH
               valueFrom:

@@ -11,7 +11,7 @@ from openai import OpenAI
 
 from tests.deploy.host import API_KEY, GATEWAY_PORT, PASSWORD, STORAGE, WORKER_PORT, Host
 from tests.support.batch_api import jsonl, prompts, start_batch, wait_for
-from tests.support.redis import wait_until
+from tests.support.redis import TORN_WRITE, mend_append_only_file, wait_until
 from tests.support.scraping import families
 from tests.support.workers import REPOSITORY
 
@@ -70,6 +70,31 @@ def test_the_services_answer_a_call_and_let_no_one_in_without_the_secrets(stack)
         assert settings == {"appendonly": "yes", "maxmemory-policy": "noeviction"}
     with stack.redis(password=None) as stranger, pytest.raises(redis.AuthenticationError):
         stranger.ping()
+
+
+def test_redis_never_applies_the_half_of_a_transaction_that_a_power_loss_left(tmp_path):
+    """By default it would start, and then apply that half at its next start."""
+    service = read_services(SECRETS)["redis"]
+
+    def serve_once():
+        server = host.start(service["command"], service["environment"])
+        wait_until(lambda: is_healthy(host, service) or server.poll() is not None)
+        if server.poll() is not None:
+            return "refused"
+        with host.redis() as admin:
+            admin.eval("redis.call('INCR', 'starts') redis.call('SET', 'other', 1)", 0)
+            found = admin.mget("starts", "torn")
+        server.terminate()
+        server.wait()
+        return found
+
+    with Host(tmp_path) as host:
+        assert serve_once() == [b"1", None]
+        [file] = tmp_path.glob("appendonlydir/*.incr.aof")
+        file.write_bytes(file.read_bytes() + TORN_WRITE)
+        assert serve_once() == "refused"
+        mend_append_only_file(file)
+        assert [serve_once(), serve_once()] == [[b"2", None], [b"3", None]]
 
 
 def test_the_gateway_runs_a_batch_in_storage_that_is_a_volume(stack):

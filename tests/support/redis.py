@@ -6,6 +6,7 @@ cluster) picks what the `redis_url` fixture points at.
 
 import asyncio
 import os
+import shutil
 import subprocess
 import time
 from contextlib import ExitStack, suppress
@@ -15,6 +16,9 @@ import redis
 
 from tailrace.redis_io.connection import connect
 from tailrace.redis_io.private_redis import PrivateRedis, free_port
+
+# The start of a transaction, as a power loss in the middle of a write leaves it in the append-only file.
+TORN_WRITE = b"*1\r\n$5\r\nMULTI\r\n*3\r\n$3\r\nSET\r\n$4\r\ntorn\r\n$5\r\nwrite\r\n*1\r\n$4\r\nEXE"
 
 
 def wait_until(condition, seconds=30):
@@ -51,6 +55,13 @@ class RedisServer(PrivateRedis):
 
     def empty(self):
         self.call("FLUSHALL")
+
+
+def mend_append_only_file(file):
+    """Cut a torn write off its end, as the manual says to do after a power loss."""
+    tool = shutil.which("redis-check-aof") or "valkey-check-aof"
+    command = [tool, "--fix", file.with_name("appendonly.aof.manifest")]
+    subprocess.run(command, input=b"y\n", capture_output=True, check=True)
 
 
 def tls_setup(folder):
