@@ -79,7 +79,7 @@ async def wait_for_expiry(redis: Any) -> None:
 
 
 async def measure(fleet: Fleet) -> Sizes:
-    worker = psutil.Process(fleet.members[0].process.pid)
+    worker = psutil.Process(fleet.workers[0].process.pid)
     (engine,) = worker.children()
     used = (await fleet.redis.info("memory"))["used_memory"]
     return Sizes(worker.memory_info().rss, engine.memory_info().rss, used)
@@ -103,7 +103,7 @@ async def soak(
     if mixed and stand_in:
         raise TailraceError("the stand-in cannot serve --mixed requests")
     options: dict[str, object] = {"result_ttl": RESULT_TTL_SECONDS, "kv_cache_tokens": 8192}
-    submissions = iter(mixed_requests(requests, seed)) if mixed else short_requests(seed)
+    submissions = mixed_requests(seed) if mixed else short_requests(seed)
     if stand_in:
         print("The model is a stand-in that computes nothing. The scheduler and all above it are real.")
         options["stand_in_step_seconds"] = 0
@@ -111,7 +111,7 @@ async def soak(
         print("The engine is real, and the model a small random checkpoint.")
     sizes, served, outcomes = [], 0, Counter[str]()
     with tempfile.TemporaryDirectory(prefix="tailrace-soak-") as folder:
-        async with Fleet(str(save_random_llama(folder)), 1, options, durable=False) as fleet:
+        async with Fleet(str(save_random_llama(folder)), [options], durable=False) as fleet:
             print("| Requests | Worker, MiB | Engine, MiB | Redis, MiB | Keys |\n" + "| --- " * 5 + "|")
             for number in range(1, rounds + 1):
                 batch = list(islice(submissions, requests * number // rounds - served))

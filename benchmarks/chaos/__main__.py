@@ -1,34 +1,49 @@
 """`python -m benchmarks.chaos`."""
 
+import os
 import tempfile
+import time
+from pathlib import Path
 
-from benchmarks.chaos.driver import run_chaos
+from benchmarks.chaos.driver import MAX_TOKENS, Setup, run_chaos, save_model
 from benchmarks.chaos.faults import shuffled_faults
 from benchmarks.chaos.mix import mixed_requests
 from benchmarks.command_line import Positive, run_command
 from tailrace import TailraceError
-from tests.support.checkpoints import save_random_llama
+from tests.support.workers import CORE_MODULES, WorkerProcess
 
 
 async def chaos(
-    *, requests: Positive = 5000, faults: Positive = 100, seed: int = 0, lease_seconds: float = 2.0
+    *,
+    faults: Positive = 100,
+    seed: int = 0,
+    lease_seconds: float = 1.0,
+    batch_rows: Positive = 60,
+    storage: str | None = None,
 ) -> None:
-    """Serve mixed requests through faults with three workers on a small random checkpoint, and check them.
+    """Serve mixed work through faults, with three workers and two gateways, and check all of it.
 
     The seed fixes the requests and the order of the faults. Just where each lands depends on timing.
+    `storage` is the gateways' own option. With it, the faults that need a folder are left out.
     """
+
+    def say(line: str) -> None:
+        print(time.strftime("%H:%M:%S"), line, flush=True)
+
+    WorkerProcess.forks_core = True
+    CORE_MODULES.append("benchmarks.chaos.warm_up")
     with tempfile.TemporaryDirectory(prefix="tailrace-chaos-") as folder:
-        report = await run_chaos(
-            str(save_random_llama(folder)),
-            mixed_requests(requests, seed),
-            shuffled_faults(faults, seed),
-            seed=seed,
-            worker_options={"lease_seconds": lease_seconds},
-            say=lambda line: print(line, flush=True),
-        )
+        options = {"storage": storage, "batch_rows": batch_rows, "lease_seconds": lease_seconds}
+        setup = Setup(model=save_model(folder), seed=seed, **options)
+        os.environ["CHAOS_MODEL"] = setup.model
+        chosen = shuffled_faults(faults, seed, has_folder=storage is None)
+        report = await run_chaos(setup, mixed_requests(seed, MAX_TOKENS), chosen, say)
     print(*report.lines(), sep="\n")
     if report.problems:
-        raise TailraceError(f"the run with --seed {seed} failed")
+        logs = tempfile.mkdtemp(prefix="tailrace-chaos-logs-")
+        for name, text in report.logs.items():
+            Path(logs, name).write_text(text)
+        raise TailraceError(f"the run with --seed {seed} failed: its processes' logs are in {logs}")
 
 
 if __name__ == "__main__":

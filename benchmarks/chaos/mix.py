@@ -2,10 +2,15 @@
 
 import json
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import msgspec
+
+from tests.support.batch_api import jsonl
+from tests.support.gateway import CHAT
 
 WORDS = ["The", "quick", "fox", "Paris", "is", "water", "mill", "naïve", "café", "日本語", "🙂", "the", "dog"]
 ORDINARY_TOKENS = range(3, 380)
@@ -28,8 +33,6 @@ CONSTRAINTS = [
 
 @dataclass(frozen=True)
 class Submission:
-    """A request without a seed takes one from its stream ID, so both runs must use the same `entry_id`."""
-
     id: str
     entry_id: str
     body: dict[str, Any]
@@ -49,12 +52,42 @@ class Submission:
         return "final" if is_ranked else str(self.body.get("output", "delta"))
 
 
-def mixed_requests(count: int, seed: int) -> list[Submission]:
+def mixed_requests(seed: int, max_tokens: int = 160) -> Iterator[Submission]:
     rng, label_rng = random.Random(seed), random.Random(f"labels {seed}")
-    return [
-        Submission(f"r{number}", f"1-{number}", _body(rng), rng.random() < 0.3, _labels(label_rng))
-        for number in range(1, count + 1)
-    ]
+    for number in count(1):
+        yield Submission(f"r{number}", "*", _body(rng, max_tokens), rng.random() < 0.3, _labels(label_rng))
+
+
+def chat_body(rng: random.Random, max_tokens: int) -> dict[str, Any]:
+    """Over HTTP a request's stream ID is not the caller's to choose, so every body has a seed."""
+    body = {"model": "default", "messages": [{"role": "user", "content": _text(rng)}]}
+    return body | _some_of(
+        rng,
+        (1.0, {"max_tokens": rng.randint(max_tokens // 3, max_tokens), "seed": rng.getrandbits(48)}),
+        (0.3, {"temperature": 0}),
+        (0.3, {"logprobs": True, "top_logprobs": rng.randint(0, 2)}),
+        (0.2, {"stop": rng.sample(STOP_STRINGS, 2)}),
+        (0.2, {"presence_penalty": 0.6}),
+    )
+
+
+def stream_body(rng: random.Random, max_tokens: int) -> dict[str, Any]:
+    return chat_body(rng, max_tokens) | {"stream": True, "stream_options": {"include_usage": True}}
+
+
+def response_body(rng: random.Random, max_tokens: int) -> dict[str, Any]:
+    return {"model": "default", "input": _text(rng)} | _some_of(
+        rng,
+        (1.0, {"max_output_tokens": rng.randint(max(16, max_tokens // 3), max_tokens)}),
+        (1.0, {"extra_body": {"seed": rng.getrandbits(48)}}),
+        (0.3, {"top_logprobs": 1, "include": ["message.output_text.logprobs"]}),
+    )
+
+
+def batch_file(rng: random.Random, rows: int, max_tokens: int) -> bytes:
+    """One row in twenty is not valid."""
+    bodies = (chat_body(rng, max_tokens) | ({"top_p": 7} if n % 20 == 7 else {}) for n in range(rows))
+    return bytes(jsonl(bodies, CHAT))
 
 
 def _labels(rng: random.Random) -> dict[str, Any]:
@@ -66,8 +99,8 @@ def _labels(rng: random.Random) -> dict[str, Any]:
     )
 
 
-def _body(rng: random.Random) -> dict[str, Any]:
-    sampling: dict[str, Any] = {"max_tokens": rng.randint(24, 160)}
+def _body(rng: random.Random, max_tokens: int) -> dict[str, Any]:
+    sampling: dict[str, Any] = {"max_tokens": rng.randint(24, max_tokens)}
     body = _prompt(rng) | {"sampling": sampling}
     if rng.random() < 0.4:
         sampling["logprobs"] = rng.randint(0, 3)
@@ -81,7 +114,7 @@ def _body(rng: random.Random) -> dict[str, Any]:
     shape = rng.random()
     if shape < 0.1:
         sampling.pop("stop", None)
-        sampling |= {"beam_width": rng.randint(2, 3), "max_tokens": rng.randint(24, 64)}
+        sampling |= {"beam_width": rng.randint(2, 3), "max_tokens": rng.randint(24, min(64, max_tokens))}
         return body
     sampling |= _draws(rng)
     if shape < 0.2:
@@ -92,8 +125,12 @@ def _body(rng: random.Random) -> dict[str, Any]:
     return body | {"output": rng.choice(["delta", "delta", "delta", "cumulative", "final"])}
 
 
+def _text(rng: random.Random) -> str:
+    return " ".join(rng.choices(WORDS, k=rng.randint(1, 24)))
+
+
 def _prompt(rng: random.Random) -> dict[str, Any]:
-    text = " ".join(rng.choices(WORDS, k=rng.randint(1, 24)))
+    text = _text(rng)
     forms: list[dict[str, Any]] = [
         {"prompt": text},
         {"messages": [{"role": "user", "content": text}]},

@@ -33,6 +33,7 @@ class GatewayProcess:
         self._log = tempfile.NamedTemporaryFile(prefix="tailrace-gateway-")  # noqa: SIM115
         command = [*launcher, TAILRACE, "gateway", "--redis", redis_url, "--port=0", *flags]
         self.process = subprocess.Popen(command, stderr=self._log)
+        self.pid, self.send_signal = self.process.pid, self.process.send_signal
 
     def __enter__(self):
         return self
@@ -42,6 +43,15 @@ class GatewayProcess:
         with self._log:
             assert not self.logged("internal_error")
             assert "Traceback" not in self.log_text
+
+    def close(self):
+        """End it without judging its log."""
+        self.kill()
+        self._log.close()
+
+    @property
+    def exit_status(self):
+        return self.process.poll()
 
     def kill(self):
         self.process.send_signal(signal.SIGKILL)
