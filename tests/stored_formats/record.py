@@ -67,13 +67,14 @@ WAITING = {
 DOOMED = {"cancelled": "cancelled", "overdue": "deadline_exceeded"}
 DEAD = {"id": "finished", "request": completion("The same id and other bytes", 4)}
 
+# A worker saves unstreamed output only every few seconds, so the rows in flight must last longer than that.
 BATCH_ROWS = {
     "written": completion("Two and two make", 2),
-    "in-flight": completion("The history of the water mill", 48),
-    "in-flight-too": completion("A list of rivers:", 48),
+    "in-flight": completion("The history of the water mill", 600),
+    "in-flight-too": completion("A list of rivers:", 600),
     "unsent": completion("Last of all", 2),
 }
-BATCH_OPTIONS = ["--model", REAL_MODEL, "--max-in-flight", "2", "--temperature", "0"]
+BATCH_OPTIONS = ["--model", REAL_MODEL, "--temperature", "0"]
 
 
 def record_queue(folder, tokenizer):
@@ -160,11 +161,11 @@ def record_batch(folder):
 
         def is_half_done():
             journal = b"".join(file.read_bytes() for file in output.parent.glob("*.redis-*/*/*.incr.aof"))
-            pushes = re.findall(rb"RPUSH\r\n\$\d+\r\n\S+:progress:\S+_3\r\n", journal)
+            lines = re.findall(rb"RPUSH\r\n\$\d+\r\n\S+:progress:\S+_(\d)\r\n", journal)
             assert batch.poll() is None
-            return len(pushes) >= STALL_TOKENS
+            return {b"2", b"3"} <= set(lines) and output.read_bytes().endswith(b"\n")
 
-        command = [TAILRACE, "batch", folder / "batch/in.jsonl", "-o", output, *BATCH_OPTIONS]
+        command = [TAILRACE, "batch", folder / "batch/in.jsonl", "-o", output, *BATCH_OPTIONS, "--limit=3"]
         with subprocess.Popen(command, env=os.environ | {"TAILRACE_NAME": "recorder"}) as batch:
             wait_until(is_half_done, SECONDS)
             children = descendants(batch.pid)
