@@ -105,17 +105,18 @@ def _failure_of(error: BaseException) -> _FailedError:
 
 
 async def _read(response: httpx2.Response, reserve: Callable[[int], None]) -> bytearray:
-    """A bucket sends an object as it was stored, which may be compressed whatever was asked for."""
-    encoding = response.headers.get("content-encoding", "").lower()
-    if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
-        raise _FailedError("compressed it otherwise than with gzip or deflate")
+    """A bucket sends an object as it was stored, which may be compressed whatever was asked for.
+
+    Uploads also leave encodings that mean nothing, such as `utf-8` or `aws-chunked`, which browsers ignore.
+    """
+    is_compressed = re.search("gzip|deflate", response.headers.get("content-encoding", ""), re.IGNORECASE)
     if (announced := response.headers.get("content-length", "")).isdecimal():
         reserve(int(announced))
     data = bytearray()
     async for piece in response.aiter_raw():
         reserve(len(data) + len(piece))
         data += piece
-    return data if encoding in ("", "identity") else _inflate(data, reserve)
+    return _inflate(data, reserve) if is_compressed else data
 
 
 def _inflate(compressed: bytearray, reserve: Callable[[int], None]) -> bytearray:

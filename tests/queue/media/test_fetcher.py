@@ -116,7 +116,7 @@ async def test_no_proxy_netrc_cookie_or_earlier_password_is_used(host, other, mo
         ({"body": b"<html>secret"}, "other than a JPEG", False),
         ({"content_length": 99}, "no complete answer", True),
         ({"content_length": "secret"}, "no complete answer", True),
-        ({"content_encoding": "br"}, "gzip", False),
+        ({"content_encoding": "br", "body": b"\x0b\x03"}, "other than a JPEG", False),
         ({"content_encoding": "gzip"}, "damaged", False),
         ({"content_encoding": "gzip", "body": gzip.compress(PNG)[:-9]}, "damaged", False),
     ],
@@ -141,7 +141,9 @@ async def test_the_size_limit_is_for_the_whole_call_however_the_bytes_come(host)
     ways = [
         host.serve(PNG),
         host.serve(PNG, content_length=None),
+        host.serve(PNG, content_encoding="aws-chunked"),
         host.serve(gzip.compress(PNG), content_encoding="gzip"),
+        host.serve(gzip.compress(PNG), content_encoding="GZIP, aws-chunked"),
         host.serve(zlib.compress(PNG), content_encoding="deflate"),
     ]
     for url in ways:
