@@ -8,6 +8,7 @@ import pytest
 from tailrace.gateway.responses.records import Responses
 from tailrace.storage.objects import storage_at
 from tests.support.batch_api import Fleet
+from tests.support.redis import wait_until
 
 FLAGS = "--queue=idle", "--response-quota-bytes=50000"
 
@@ -21,11 +22,19 @@ def test_a_tenant_at_its_quota_stores_no_more_until_it_deletes_some(site, tmp_pa
             store(client)
         assert (refusal.value.status_code, refusal.value.code) == (413, "storage_quota_exceeded")
 
+    def has_counted(client):
+        """A gateway waits only briefly for its first listing. This call stores nothing either way."""
+        with pytest.raises(openai.APIStatusError) as refusal:
+            client.responses.create(model="idle", input="a", previous_response_id="resp_1")
+        return refusal.value.status_code == 413
+
     with Fleet(site, tmp_path, None) as fleet:
         gateway, client = fleet.gateway(*FLAGS)
         first, second = store(client), store(client)
         assert_is_refused(client)
-        assert_is_refused(fleet.gateway(*FLAGS)[1])
+        _, second_client = fleet.gateway(*FLAGS)
+        wait_until(lambda: has_counted(second_client))
+        assert_is_refused(second_client)
         assert fleet.length("idle") == 2
         with gateway.client("bob") as other:
             store(other)
