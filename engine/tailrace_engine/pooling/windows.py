@@ -33,8 +33,9 @@ def split_into_windows(
         skipped = overlap if is_causal else overlap // 2
         for start in range(head, end - overlap, size - overlap):
             stop = min(start + size, end)
-            windows.append(Tokens(*(each[:head] + each[start:stop] + each[end:] for each in (ids, types))))
-            length = len(windows[-1].ids)
+            own_ids, own_types = (each[:head] + each[start:stop] + each[end:] for each in (ids, types))
+            windows.append(Tokens(own_ids, own_types))
+            length = len(own_ids)
             first = 0 if start == head else head + skipped
             last = length if stop == end else head + size - overlap + skipped
             kept_rows.append(np.arange(total + first, total + last))

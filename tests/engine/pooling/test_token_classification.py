@@ -209,6 +209,21 @@ def test_a_long_text_is_labelled_whole_from_overlapping_windows(tagger, folder, 
         assert_close(tokens.scores[is_own], scores)
 
 
+def test_every_window_begins_with_the_prompt(tagger, folder):
+    prompts = {"tag": "the fox: ", "long": "the fox: " * 40}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps({"prompts": prompts}))
+    rig, core, text = Rig(str(folder)), tagger[0].default_core, "the" + LONG[:200]
+    result = pool(rig, core, {"prompt_name": "tag"}, prompt=text)
+    ids = AutoTokenizer.from_pretrained(folder).encode(prompts["tag"] + text)
+    head = int((result.token_offsets[:, 0] < 0).sum())
+    step = 130 - head - (130 - head) // 4
+    last_start = range(head, len(ids) - (130 - head) // 4, step)[-1]
+    assert 1 < head < last_start
+    assert_close(result.pooled[-5:], logits_of(tagger[1], [ids[:head] + ids[last_start:]]).softmax(1)[-5:])
+    with pytest.raises(RequestError, match="prompt and special tokens take"):
+        pool(rig, core, {"prompt_name": "long"}, prompt=text)
+
+
 @pytest.mark.parametrize("first_limit", [64, 100])
 def test_a_long_text_resumes_with_the_same_bits_whatever_the_first_limit(tagger, monkeypatch, first_limit):
     monkeypatch.setattr("tailrace_engine.pooling.output_processor.SAVE_INTERVAL_SECONDS", 0)
