@@ -16,7 +16,7 @@ from tests.support.engines import Stream, ask, content
 
 @pytest.fixture(scope="module")
 def engine(tiny_model):
-    return Engine(EngineConfig(model=tiny_model, device="cpu", kv_cache_tokens=2048))
+    return Engine(EngineConfig(model=tiny_model, device="cpu", kv_cache_tokens=2048, ngram_speculation=False))
 
 
 def test_streamed_steps_add_up_to_what_generate_returns(engine):

@@ -120,7 +120,8 @@ def test_prompt_logprobs_agree_cold_cached_chunked_and_preempted(rig, prompt_len
 
 def test_output_is_unchanged_when_the_cache_starts_full_of_nan(rig):
     requests = random_requests(random.Random(0), 8, FEATURES[:4], logprobs=[2])
-    config = EngineConfig(device="cpu", kv_cache_tokens=2048)
+    # Speculation would overwrite the null block's NaN when it times its steps.
+    config = EngineConfig(device="cpu", kv_cache_tokens=2048, ngram_speculation=False)
     runner = start_runner(rig.checkpoint, config)
     runner.kv.fill_(float("nan"))
     poisoned = rig.run(requests, start_core(rig.checkpoint, config, runner))

@@ -77,7 +77,7 @@ def plain_options(tiny_model, adapter):
 
 @pytest.fixture(scope="module")
 def plain(plain_options):
-    return Engine(EngineConfig(**plain_options, prefix_caching=False))
+    return Engine(EngineConfig(**plain_options, prefix_caching=False, ngram_speculation=False))
 
 
 @pytest.fixture(scope="module")

@@ -113,7 +113,7 @@ def test_requests_that_arrive_together_load_their_prefix_once(rig, store):
 @pytest.mark.parametrize(("capacity", "found"), [(40, 10), (20, 0)])
 def test_host_memory_keeps_what_the_cache_dropped_up_to_its_bound(rig, tiny_model, capacity, found):
     options = {"kv_cache_tokens": 12 * BLOCK, "kv_host_bytes": capacity * 8192, "kv_load": "always"}
-    engine = Engine(EngineConfig(model=tiny_model, device="cpu", **options))
+    engine = Engine(EngineConfig(model=tiny_model, device="cpu", ngram_speculation=False, **options))
     for prompt in PROMPT, tokens(11 * BLOCK + 1, seed=1), tokens(11 * BLOCK + 1, seed=2):
         engine.generate([sampled(prompt)])
     (again,) = engine.generate([sampled(PROMPT)])

@@ -27,7 +27,7 @@ def folders(tiny_model, tmp_path_factory):
 def start(tiny_model, folders):
     def start(max_loras, root=folders):
         lora = tuple(f"{name}={root / name}" for name in NAMES)
-        options = {"device": "cpu", "kv_cache_tokens": 4096, "run_ahead": True}
+        options = {"device": "cpu", "kv_cache_tokens": 4096, "run_ahead": True, "ngram_speculation": False}
         return Engine(EngineConfig(model=tiny_model, lora=lora, max_loras=max_loras, **options))
 
     return start

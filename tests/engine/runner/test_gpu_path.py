@@ -50,6 +50,7 @@ def test_run_ahead_and_graphs_change_nothing_under_stops_cancels_preemption_and_
 
     for on in False, True:
         options = {"run_ahead": on, "cuda_graphs": on, "preemption": preemption, "swap_tokens": 4096}
+        options["ngram_speculation"] = False  # No step runs ahead of one that verifies drafts.
         engine = Engine(
             EngineConfig(model=tiny_model, device="cpu", kv_cache_tokens=320, max_seqs=7, **options)
         )

@@ -34,7 +34,8 @@ def traffic(tiny_model):
     requests = [
         replace(r, output="final", sampling=replace(r.sampling, seed=n)) for n, r in enumerate(requests)
     ]
-    plain = Engine(EngineConfig(model=tiny_model, device="cpu", kv_cache_tokens=8192, threads=1))
+    options = {"device": "cpu", "kv_cache_tokens": 8192, "threads": 1, "ngram_speculation": False}
+    plain = Engine(EngineConfig(model=tiny_model, **options))
     return requests, plain.generate(requests)
 
 
