@@ -1,6 +1,7 @@
 """What parallel samples, top-p, logprobs and a long output's text cost, each as a ratio."""
 
 import time
+from dataclasses import replace
 from statistics import median
 from typing import Any, Literal
 
@@ -48,7 +49,7 @@ def text_seconds_by_token(frontend: Frontend, core: EngineCore, request: Request
 
 
 def parallel_samples(checkpoint: Checkpoint, config: EngineConfig, tokens: range, prompt_tokens: int) -> None:
-    core = start_core(checkpoint, config)
+    core = start_core(checkpoint, replace(config, ngram_speculation=False))  # Drafts count as computed.
     (job,) = workloads.generate(Shape(1, (prompt_tokens,) * 2, (_SAMPLE_TOKENS,) * 2), tokens, seed=0)
     text_seconds_by_token(
         start_frontend(checkpoint, config), core, job.request({"n": _SAMPLES, "temperature": 1})

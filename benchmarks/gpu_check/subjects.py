@@ -94,7 +94,7 @@ def start_engine(bench: Bench, folder: Path, **options: Any) -> Engine:
     defaults: dict[str, Any] = {"model": str(folder), "device": str(bench.device), "kv_cache_tokens": 16384}
     defaults |= {"max_seqs": bench.size(16, tiny=4), "max_step_tokens": bench.size(1024, tiny=32)}
     if bench.tiny:
-        defaults |= {"threads": 1, "run_ahead": True, "cuda_graphs": True}
+        defaults |= {"threads": 1, "run_ahead": True, "cuda_graphs": True, "ngram_speculation": False}
         options.pop("dtype", None)  # the CPU's kernels have only float32
     release_memory()
     return Engine(EngineConfig(**defaults | options))
