@@ -78,3 +78,8 @@ class Page:
 PAGES = {
     path.name: Page(path) for pattern in ("*.md", "docs/*.md") for path in sorted(REPOSITORY.glob(pattern))
 }
+# These are beside the code, for maintainers. Their references are checked, and their blocks are not run.
+CODE_READMES = {
+    name: Page(REPOSITORY / name)
+    for name in ("benchmarks/gpu_check/README.md", "deploy/README.md", "tests/README.md")
+}

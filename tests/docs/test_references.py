@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tailrace.cli import build_app
-from tests.docs.pages import BENCHMARKS_PAGE, PAGES
+from tests.docs.pages import BENCHMARKS_PAGE, CODE_READMES, PAGES
 from tests.support.workers import REPOSITORY
 
 SOURCE_FOLDERS = (
@@ -25,7 +25,8 @@ SOURCE_PATH = re.compile(rf"(?<![\w/.$-])(?:{'|'.join(SOURCE_FOLDERS)}|docs)/[\w
 SOURCE_NAME = re.compile(r"[\w/]+\.(?:py|lua)")
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
 
-each_page = pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
+ALL_PAGES = PAGES | CODE_READMES
+each_page = pytest.mark.parametrize("page", ALL_PAGES.values(), ids=ALL_PAGES)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +57,7 @@ def flags(sources):
 def resolves(origin, link):
     file, _, anchor = link.partition("#")
     target = (origin.parent / file).resolve() if file else origin
-    page = next((page for page in PAGES.values() if page.path == target), None)
+    page = next((page for page in ALL_PAGES.values() if page.path == target), None)
     return target.exists() and (not anchor or (page is not None and anchor in page.anchors))
 
 

@@ -13,9 +13,9 @@ from tests.support.checkpoints import save_random_adapter
 from tests.support.redis import RedisServer
 from tests.support.workers import REPOSITORY
 
-PAGES_THAT_USE_EVERY_MODEL = ("gateway.md", "models.md")
 # Patterns that a page's blocks print, in this order. None depends on which tokens are sampled.
 PRINTS = {
+    "adapters.md": ["sql"],
     "agents.md": [r"^items: 3$", r"^last: response\.(completed|incomplete)$", r"^tokens: \d+$"],
     "architecture.md": [r"(.{10,})\n\1"],
     "batch.md": [
@@ -27,16 +27,24 @@ PRINTS = {
         r'^"id",.*"is_question","answer",',
     ],
     "batch-api.md": [r"^completed 2$", r"^sky ", r"^sea "],
+    "chat.md": [r"^weather \{'city': '(Oslo|Rome)'\}$"],
     "client.md": [r" (length|stop) \d+$", r"\(64, 8\)$", r'"finished":true'],
-    "gateway.md": [r'"embedding":\[', r'"results":\[\{"index":1,', r"00:00:00,000 --> ", "station"],
+    "embeddings.md": [
+        r"^\(2, 384\) \(128,\) Paris is in France\.$",
+        r"^PER Angela Merkel 0 13 ",
+        r'"embedding":\[',
+        r'"results":\[\{"index":1,',
+    ],
+    "gateway.md": [r'"token_strs": ?\['],
     "generation.md": [r"^Paris$", "capital", r"^\[\(.*, 1\)"],
     "guide-agent.md": [r"^same as an undisturbed turn: True$"],
     "guide-moving.md": [r"^choice: Paris$", r'"custom_id": ?"one"'],
     "guide-table.md": [r'^"product","review","mood",', r"^5 +Chair +(un)?happy ", r"^6 rows, 0 errors$"],
-    "models.md": [r"^\(2, 384\) \(128,\) Paris is in France\.$", r"^en .*station", "sql"],
+    "monitoring.md": [r"^tailrace_queue_waiting_requests\{"],
     "operations.md": ["free_kv_blocks", "step_seconds"],
     "protocol.md": [r'"outputs":', r"\[1 x \d tensor: ", r'"free_kv_blocks":'],
     "scaling.md": [r"acme\D+3"],
+    "speech.md": [r"^en .*station", r"00:00:00,000 --> ", "station"],
 }
 
 
@@ -58,8 +66,6 @@ def reader(real_model, tmp_path_factory):
 @pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if any(b.is_run for b in page.blocks)])
 def test_the_blocks_of_a_page_run(reader, name):
-    if name in PAGES_THAT_USE_EVERY_MODEL:
-        reader.share(server_lines(PAGES["models.md"]))
     printed = reader.follow(PAGES[name])
     print(printed)
     position = 0

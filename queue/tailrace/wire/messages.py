@@ -1,4 +1,4 @@
-"""The request and result bodies of wire version 1. `docs/protocol.md` describes each field."""
+"""The request and result bodies of wire version 1. `docs/bodies.md` describes each field."""
 
 import re
 from typing import Any, Literal

@@ -58,7 +58,7 @@ async def test_a_killed_workers_request_resumes_from_loaded_kv(
         await eventually(lambda: scrape(survivor.url)["kv_store_saved_tokens_total"])
 
         served = {family.name + "_total" * (family.type == "counter") for family in families(survivor.url)}
-        manual = (REPOSITORY / "docs/configuration.md").read_text()
+        manual = (REPOSITORY / "docs/sharing-kv.md").read_text()
         listed = re.findall(r"^\| `(tailrace_\w+)` \|", manual, re.MULTILINE)
         assert {name for name in served if "kv_store" in name} == set(listed)
 

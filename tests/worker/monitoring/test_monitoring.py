@@ -113,7 +113,7 @@ async def test_metrics_agree_with_the_results(queue, start_worker, redis_url, ca
     assert f"running, {url} (runs on Tailrace's layers, " in capsys.readouterr().out.splitlines()[-1]
     assert get(url, "/")[0] == 404
     assert SECRET not in get(url, "/metrics")[1]
-    manual = (REPOSITORY / "docs/operations.md").read_text()
+    manual = (REPOSITORY / "docs/monitoring.md").read_text()
     served = {family.name + "_total" * (family.type == "counter") for family in families(url)}
     assert served == set(re.findall(r"^\| `(tailrace_\w+)` \|", manual, re.MULTILINE))
 
