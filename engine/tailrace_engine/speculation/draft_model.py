@@ -72,8 +72,8 @@ class DraftModel(Proposer):
         target_costs, self.costs = StepCosts.measure([target, self._runner], largest)
         # Both are indexed by a step's number of sequences.
         self._first_seconds: list[float] = self.costs.seconds(range(1 + largest)).tolist()
-        self._deeper_seconds = self._first_seconds
-        self._catch_up_seconds = self.costs.token_seconds
+        self._deeper_seconds: list[float] = self._first_seconds
+        self._catch_up_seconds: float = self.costs.token_seconds
         return target_costs
 
     def set_row(self, new: NewRow) -> None:
