@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 
 from tailrace.cli import build_app
+from tailrace_engine.checkpoint.files import _ENCODER_MODEL_TYPES, SPEECH_MODEL_TYPE
+from tailrace_engine.checkpoint.vision.families import FAMILIES
+from tailrace_engine.models.registry import DECODERS, SEQ2SEQ
 from tests.docs.pages import BENCHMARKS_PAGE, CODE_READMES, PAGES
 from tests.support.workers import REPOSITORY
 
@@ -103,3 +106,11 @@ def test_the_pages_that_the_code_names_exist(sources):
 def test_the_readme_lists_every_page():
     table = PAGES["README.md"].prose.partition("## Documentation")[2]
     assert set(re.findall(r"\((?:docs/)?([\w-]+\.md)\)", table)) == PAGES.keys() - {"README.md"}
+
+
+def test_the_table_of_models_has_each_family_on_our_layers_and_says_which_read_images():
+    rows = re.findall(r"^\| [^|]+ \| ([^|]+) \| ([^|]+) \| Tailrace \|", PAGES["models.md"].prose, re.M)
+    listed = {name: does for names, does in rows for name in re.findall(r"`(.+?)`", names)}
+    assert listed.keys() == {*DECODERS, *SEQ2SEQ, *FAMILIES, *_ENCODER_MODEL_TYPES, SPEECH_MODEL_TYPE}
+    reading = {name for name, does in listed.items() if "images" in does and not name.endswith("_text")}
+    assert reading == FAMILIES.keys()
