@@ -80,6 +80,6 @@ PAGES = {
 }
 # These are beside the code, for maintainers. Their references are checked, and their blocks are not run.
 CODE_READMES = {
-    name: Page(REPOSITORY / name)
-    for name in ("benchmarks/gpu_check/README.md", "deploy/README.md", "tests/README.md")
+    f"{folder}/README.md": Page(REPOSITORY / folder / "README.md")
+    for folder in ("benchmarks", "benchmarks/gpu_check", "deploy", "kernels", "queue", "tests")
 }

@@ -86,7 +86,8 @@ def test_named_paths_and_modules_exist(page, sources):
 @each_page
 def test_flags_and_commands_in_prose_exist(page, flags):
     ours = [span for span in page.code_spans if span.startswith(("--", "tailrace "))]
-    if page.name == BENCHMARKS_PAGE:  # its lone flags are those of benchmarks and of other servers
+    # The lone flags of these pages are those of benchmarks and of other servers.
+    if page in (PAGES[BENCHMARKS_PAGE], CODE_READMES["benchmarks/README.md"]):
         ours = [span for span in ours if span.startswith("tailrace ")]
     assert {flag for span in ours for flag in FLAG.findall(span)} - flags == set()
     commands = {span.split()[1] for span in ours if re.match("tailrace [a-z]", span)}
