@@ -185,11 +185,12 @@ class QwenTower:
         scratch = self._allocate_kv(int((-(-window_sizes * merge**2 // kernels.block_size)).sum()))
         context = ForwardContext([scratch], cos_sin=self._cos_sin(places.flatten(0, 1), merge * max(grid)))
 
-        outputs, done = [], 0
+        outputs, done, largest = [], 0, torch.finfo(x.dtype).max
         for depth, merger in self._mergers:
             run = partial(_run_blocks, steps[done:depth], x, residual, context)
             x, done = kernels.deferred(run) if len(x) <= _MOST_DEFERRED_PATCHES else run(), depth
-            outputs.append(merger.forward(x + residual))
+            # Qwen2.5-VL's last block overflows float16 in a few channels, which the norm scales down.
+            outputs.append(merger.forward((x + residual).clamp_(-largest, largest)))
         merged = torch.cat([outputs.pop(), *outputs], dim=1)
         return torch.empty_like(merged).index_copy_(0, order, merged)
 

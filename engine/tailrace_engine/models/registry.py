@@ -150,7 +150,10 @@ def _read_vision(folder: Path) -> VisionSettings | None:
 
 def _load_tower(loader: Loader, vision: VisionSettings, width: int) -> VisionEncoder:
     tower_class = pkgutil.resolve_name(f"{__package__}.{FAMILIES[vision.model_type].tower}")
-    tower: VisionEncoder = tower_class(loader, vision, width)
-    loader.finish()
-    loader.files.refuse_unused(vision.tower_prefixes)
+    try:
+        tower: VisionEncoder = tower_class(loader, vision, width)
+        loader.finish()
+        loader.files.refuse_unused(vision.tower_prefixes)
+    except TailraceError as error:
+        raise TailraceError(f"{error}; --language-model-only serves text without the vision tower") from error
     return tower
