@@ -118,8 +118,8 @@ class EngineConfig:
     """Limit on the images and videos in a request's messages."""
     max_image_pixels: int = 64 * 2**20
     """Limit on an image's width times its height, which is checked before it is decoded."""
-    max_image_tokens: int = 1280
-    """A Qwen model scales an image or a video's frame down to at most so many tokens."""
+    max_image_tokens: int | None = None
+    """Qwen scales an image or frame down to so many tokens. Unset is 16,384 on a GPU, and less on a CPU."""
     max_video_frames: int = 768
     """Limit on the frames of all the videos in a request's messages."""
     max_video_tokens: int = 16384

@@ -53,7 +53,8 @@ def qwen_requests():
     file = images.file_of(images.noise(0, 9, 7))
     url = "data:video/jpeg;base64," + ",".join([base64.b64encode(file).decode()] * 3)
     parts = [
-        {"type": "image", "image": file, "min_pixels": 200},
+        {"type": "image", "image": file, "min_pixels": 200, "resized_height": 20, "resized_width": 9},
+        {"type": "video", "video": [file], "sample_fps": "1", "total_pixels": 500},
         {"type": "video", "video": [file, samples.tensor([7, 9, 3], "uint8")], "fps": 0.5},
         {"type": "video", "video": samples.tensor([3, 4, 5, 3])},
         {"type": "video_url", "video_url": {"url": url, "fps": 3}},
@@ -64,6 +65,7 @@ def qwen_requests():
     inputs |= {"pixel_values_videos": patches, "video_grid_thw": [[2, 2, 2]], "second_per_grid_ts": [0.5]}
     return [
         *({"messages": images.chat("what", part), "mm_processor_kwargs": options} for part in parts),
+        {"messages": images.chat(parts[-1]), "mm_processor_kwargs": {"fps": [2]}},
         {"messages": images.chat({"type": "image"}, {"type": "video", "fps": 1}), "mm_inputs": inputs},
         {"prompt_token_ids": [qwen_vl.IMAGE_ID] * 2 + [qwen_vl.VIDEO_ID] * 2, "mm_inputs": inputs},
     ]

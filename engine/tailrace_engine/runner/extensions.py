@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
+from tailrace_engine.checkpoint.vision.qwen_vl import MOST_IMAGE_TOKENS
 from tailrace_engine.config import EngineConfig
 from tailrace_engine.layers.context import ForwardContext
 from tailrace_engine.lora.batch import LoraBatch, empty_adapter, most_device_bytes
@@ -58,7 +59,7 @@ def lora_variants(extensions: Sequence[Extension]) -> list[Lora | None]:
 def profile_rows(model: Model, plain: NewRow, config: EngineConfig) -> list[NewRow]:
     """Versions of a row that take each extension to its peak memory. The vision encoder is run at once."""
     if model.vision_encoder:
-        model.vision_encoder.profile_run(config.max_image_tokens)
+        model.vision_encoder.profile_run(config.max_image_tokens or MOST_IMAGE_TOKENS)
     usual = copy(plain)
     if model.audio_encoder:
         usual.encoder_input = EncoderInput(b"", np.zeros(1, np.float32))  # Sound is padded to a whole window.

@@ -227,7 +227,7 @@ def test_steps_with_and_without_gemmas_images_share_their_kernels(gpu, tmp_path)
 @pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "qwen2_vl"])
 def test_text_after_qwens_images_and_videos_is_replayed(gpu, tmp_path, name):
-    engine = start(gpu, qwen_vl.save_random_qwen_vl(tmp_path, name), deterministic=True, max_image_tokens=64)
+    engine = start(gpu, qwen_vl.save_random_qwen_vl(tmp_path, name), deterministic=True)
     media = [images.noise(0, 8, 8), images.noise(1, 90, 30)], [qwen_vl.clip(2, frames=3, columns=5, rows=2)]
     gpu.operations.clear()
     serve(gpu, engine, [qwen_vl.watch("What?", *each) for each in media])

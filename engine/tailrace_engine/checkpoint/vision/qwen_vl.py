@@ -2,8 +2,13 @@
 
 from typing import Any, ClassVar
 
+import msgspec
+
 from tailrace_engine.checkpoint.model_config import Count
 from tailrace_engine.checkpoint.vision.settings import Levels, PixelSettings, VisionSettings
+
+MOST_IMAGE_TOKENS = 16384  # Every published checkpoint's processor allows so many.
+_CPU_MULTIPLY_ADDS = 6.5e12  # The tower reads an image in one step, which must end well within its timeout.
 
 
 class QwenProcessor(PixelSettings, frozen=True, kw_only=True):
@@ -51,6 +56,12 @@ class _Qwen3VideoProcessor(Qwen2VideoProcessor, frozen=True, kw_only=True):
     max_video_tokens: Count = 768
 
 
+class _TowerSize(msgspec.Struct, frozen=True):
+    depth: Count | None = None
+    embed_dim: Count | None = None  # Qwen2-VL's name for the tower's width
+    hidden_size: Count | None = None
+
+
 class QwenVLSettings(VisionSettings, frozen=True, kw_only=True):
     """Qwen2-VL and Qwen2.5-VL. A tower reads its own sizes from `vision_config`."""
 
@@ -74,6 +85,18 @@ class QwenVLSettings(VisionSettings, frozen=True, kw_only=True):
                 )
         if not isinstance(rate := self.tokens_per_second, int | float) or not 0 < rate <= 1000:
             raise ValueError(f"tokens_per_second is {rate!r}, and must be above 0 and at most 1000")
+        msgspec.convert(self.vision_config, _TowerSize)
+
+    @property
+    def cpu_image_tokens(self) -> int:
+        """The largest image for a CPU. A block's matrices hold about `12 * width**2` weights."""
+        size = msgspec.convert(self.vision_config, _TowerSize)
+        depth, width = size.depth or 32, size.embed_dim or size.hidden_size or 1280
+        for tokens in MOST_IMAGE_TOKENS, 8192, 4096, 2048:
+            patches = tokens * self.image_processor.merge_size**2
+            if depth * patches * width * (12 * width + 2 * patches) <= _CPU_MULTIPLY_ADDS:
+                return tokens
+        return 1280
 
     @property
     def tokens_per_second(self) -> Any:

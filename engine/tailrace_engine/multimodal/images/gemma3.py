@@ -10,6 +10,7 @@ import numpy as np
 from tailrace_engine.checkpoint.vision.gemma3 import Gemma3Settings
 from tailrace_engine.config import EngineConfig
 from tailrace_engine.frontend.errors import too_large
+from tailrace_engine.messages import CoreInfo
 from tailrace_engine.multimodal.images.image_input import ImageInput
 from tailrace_engine.multimodal.images.image_processor import (
     ImageProcessor,
@@ -51,12 +52,12 @@ class Gemma3Processor(ImageProcessor):
         self._settings, self.tokens = settings, {"image": (_IMAGE, settings.image_token_index)}
         self._max_tiles = _USUAL_TILES * config.max_images  # A tile takes megabytes, but few tokens.
 
-    def plan(self, parts: list[Part], frames: list[list[ImageInput]], options: dict[str, Any]) -> list[Plan]:
+    def plan(
+        self, parts: list[Part], frames: list[list[ImageInput]], options: dict[str, Any], info: CoreInfo
+    ) -> list[Plan]:
         given = {name: value for name, value in options.items() if value is not None}
-        checked, plans = (
-            read_options({"resample": self._settings.image_processor.resample} | given, _Options),
-            [],
-        )
+        checked = read_options({"resample": self._settings.image_processor.resample} | given, _Options)
+        plans = []
         for part, [image] in zip(parts, frames, strict=True):
             crops = 0 if part.low_detail else _num_crops(image, checked)
             process = partial(self._process, image, crops, checked.resample)
@@ -65,14 +66,12 @@ class Gemma3Processor(ImageProcessor):
             raise too_large(f"messages has {tiles} images and crops of them; the limit is {self._max_tiles}")
         return plans
 
-    def read_mm_inputs(
-        self, inputs: dict[str, Any], parts: list[Part] | None, max_tokens: int
-    ) -> list[Media]:
+    def read_mm_inputs(self, inputs: dict[str, Any], parts: list[Part] | None, info: CoreInfo) -> list[Media]:
         inputs = given_inputs(inputs, ("pixel_values", "num_crops"), TEXT_NAMES)
         if "pixel_values" not in inputs:
             raise invalid_input("", "must hold pixel_values")
         size = self._settings.vision_config.image_size
-        most = min(self._max_tiles, max_tokens // self._settings.mm_tokens_per_image)
+        most = min(self._max_tiles, info.context_limit // self._settings.mm_tokens_per_image)
         tiles = as_pixels(read_rows(inputs, "pixel_values", "f", (3, size, size), most), "pixel_values")
         crops = [0] * len(tiles)
         if "num_crops" in inputs:

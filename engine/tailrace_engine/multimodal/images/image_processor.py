@@ -9,6 +9,7 @@ from PIL import Image
 
 from tailrace.safe_text import excerpt
 from tailrace_engine.frontend.errors import invalid
+from tailrace_engine.messages import CoreInfo
 from tailrace_engine.multimodal.images.image_input import ImageInput
 from tailrace_engine.multimodal.images.parts import Kind, Part
 
@@ -51,18 +52,20 @@ class ImageProcessor(Protocol):
     bidirectional: ClassVar[bool] = False
     tokens: dict[Kind, tuple[str, int]]  # the name and ID of the token that a tile's embeddings replace
 
-    def plan(self, parts: list[Part], frames: list[list[ImageInput]], options: dict[str, Any]) -> list[Plan]:
+    def plan(
+        self, parts: list[Part], frames: list[list[ImageInput]], options: dict[str, Any], info: CoreInfo
+    ) -> list[Plan]:
         """`options` are the request's `mm_processor_kwargs`, unchecked."""
 
-    def read_mm_inputs(
-        self, inputs: dict[str, Any], parts: list[Part] | None, max_tokens: int
-    ) -> list[Media]:
+    def read_mm_inputs(self, inputs: dict[str, Any], parts: list[Part] | None, info: CoreInfo) -> list[Media]:
         """Each kind is in its own order. Without a chat there are no `parts`, and only the tiles are used."""
 
 
-def read_options(given: dict[str, Any], kind: type[Options], field: str = "mm_processor_kwargs") -> Options:
+def read_options(
+    given: dict[str, Any], kind: type[Options], field: str = "mm_processor_kwargs", *, strict: bool = True
+) -> Options:
     try:
-        return msgspec.convert(given, kind)
+        return msgspec.convert(given, kind, strict=strict)
     except msgspec.ValidationError as error:
         allowed = ", ".join(kind.__struct_fields__)
         raise invalid(f"{field} may set {allowed}: {excerpt(str(error), 160)}") from None

@@ -13,7 +13,7 @@ from tailrace_engine.multimodal.images.image_input import ImageInput
 Kind = Literal["image", "video"]
 
 _FRAMES_URL = re.compile(r"data:(image/[^,;]{1,20}|video/(jpe?g|png|webp|bmp));base64,", re.IGNORECASE)
-_OWN_OPTIONS = "fps", "min_pixels", "max_pixels"
+_OWN_OPTIONS = "fps", "min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"
 
 
 class Part(NamedTuple):
@@ -27,6 +27,8 @@ class Part(NamedTuple):
 def read_part(part: dict[str, Any], field: str) -> Part:
     kind: Kind = "video" if part["type"].startswith("video") else "image"
     options = {name: part[name] for name in _OWN_OPTIONS if part.get(name) is not None}
+    if part.get("sample_fps") is not None:  # This is qwen-vl-utils' name for the rate of a list of frames.
+        options["fps"] = part["sample_fps"]
     if part["type"] == kind:
         # `url` and `path` are transformers' keys.
         key = next((key for key in ("url", "path") if part.get(key) is not None), kind)
@@ -53,7 +55,7 @@ def open_parts(parts: list[Part], config: EngineConfig) -> list[list[ImageInput]
         else:
             frames = _open_video(part, frames_left, config)
             frames_left -= len(frames)
-        if (pixels_left := pixels_left - len(frames) * frames[0].width * frames[0].height) < 0:
+        if (pixels_left := pixels_left - sum(frame.width * frame.height for frame in frames)) < 0:
             raise too_large(
                 f"{part.field} takes the request past {most_pixels} pixels: send fewer or smaller frames"
             )
@@ -73,14 +75,16 @@ def _open_video(part: Part, frames_left: int, config: EngineConfig) -> list[Imag
         )
     if len(sources) > frames_left:
         raise too_large(f"{part.field} takes the request past the limit of {config.max_video_frames} frames")
-    frames = [
+    if isinstance(sources, np.ndarray) and _holds_bytes_as_floats(sources):
+        sources = sources.astype(np.uint8)
+    return [
         ImageInput(source, f"{part.field}[{number}]", config.max_image_pixels)
         for number, source in enumerate(sources)
     ]
-    for number, frame in enumerate(frames):
-        if (frame.width, frame.height) != (frames[0].width, frames[0].height):
-            raise invalid(
-                f"{part.field}[{number}] is {frame.width} x {frame.height} pixels, but must have the size of "
-                f"the first frame, {frames[0].width} x {frames[0].height}"
-            )
-    return frames
+
+
+def _holds_bytes_as_floats(frames: np.ndarray) -> bool:
+    """qwen-vl-utils gives frames so. All are looked at together, because a dark one has no value above 1."""
+    if frames.dtype.kind != "f" or not frames.size or not (frames.min() >= 0 and 1 < frames.max() <= 255):
+        return False
+    return all((frame == np.floor(frame)).all() for frame in frames)

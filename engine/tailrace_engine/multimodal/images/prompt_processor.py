@@ -61,7 +61,7 @@ class ImagePromptProcessor(PromptProcessor):
             raise invalid("mm_processor_kwargs goes with images in messages, and not with mm_inputs")
         token_ids, placeholders = super().process(request, info, arrival_ms, verbatim)
         if has_mm_inputs and not is_chat:  # The producer's processor has put the image tokens in the prompt.
-            media = self._processor.read_mm_inputs(request.mm_inputs or {}, None, info.context_limit)
+            media = self._processor.read_mm_inputs(request.mm_inputs or {}, None, info)
             placeholders = self._placeholders(media, token_ids, request)
         return token_ids, placeholders
 
@@ -71,7 +71,7 @@ class ImagePromptProcessor(PromptProcessor):
         template, has_media = chat_template(self.tokenizer, request.tools), has_images(request)
         reads = partial(reads_content, self.tokenizer, template)
         if self._serves_text_alone and not has_media and request.mm_inputs is None and reads(as_parts=False):
-            # Text has the same tokens as it has for a checkpoint without a tower.
+            # The template gets text in the same form as it does for a checkpoint without a tower.
             self._read_media([], request, info, 0)  # This checks `mm_processor_kwargs`.
             return super()._process_chat(request, info, arrival_ms, verbatim)
         takes_parts = reads(as_parts=True) or not reads(as_parts=False)
@@ -147,9 +147,10 @@ class ImagePromptProcessor(PromptProcessor):
             if part.source is not None and request.mm_inputs is not None:
                 raise invalid(f'with mm_inputs, send {{"type": "{part.kind}"}} and no {part.field}')
         if request.mm_inputs is not None:
-            return _match(processor.read_mm_inputs(request.mm_inputs, parts, info.context_limit), parts)
+            return _match(processor.read_mm_inputs(request.mm_inputs, parts, info), parts)
 
-        plans = processor.plan(parts, open_parts(parts, self._config), request.mm_processor_kwargs or {})
+        frames = open_parts(parts, self._config)
+        plans = processor.plan(parts, frames, request.mm_processor_kwargs or {}, info)
         advice = (
             f": its images make {sum(plan.tiles for plan in plans)} {processor.tile_name}, and "
             f"mm_processor_kwargs.{processor.size_option} can lower their tokens"

@@ -45,7 +45,12 @@ def _scaled_down(height: int, width: int, side: int, pixels: int, frames: int) -
 
 
 def read_patches(
-    inputs: dict[str, Any], processor: QwenProcessor, config: EngineConfig, max_tokens: int, name: str
+    inputs: dict[str, Any],
+    processor: QwenProcessor,
+    config: EngineConfig,
+    image_tokens: int,
+    max_tokens: int,
+    name: str,
 ) -> list[list[Tile]]:
     """The tiles of each image, or of each video, in `mm_inputs`. No pixel is read before the sizes pass."""
     grid_name, (patch, group, merge) = GRID_NAMES[name], processor.patch_shape
@@ -62,10 +67,10 @@ def read_patches(
                 f"has {[groups, rows, columns]}, but must have {'a count' if is_video else 1} and two "
                 f"multiples of {merge}, all positive",
             )
-        if (tokens := rows * columns // merge**2) > config.max_image_tokens:
+        if (tokens := rows * columns // merge**2) > image_tokens:
             raise too_large(
                 f"mm_inputs.{grid_name} has a picture of {tokens} tokens, and --max-image-tokens is "
-                f"{config.max_image_tokens}: give the processor a smaller size"
+                f"{image_tokens}: give the processor a smaller size"
             )
     patches = sum(map(math.prod, grids))
     if patches // merge**2 > (most := min(max_tokens, config.max_video_tokens) if is_video else max_tokens):

@@ -2,53 +2,26 @@
 
 import math
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
-import msgspec
 import numpy as np
 
-from tailrace_engine.checkpoint.vision.qwen_vl import QwenVLSettings
+from tailrace_engine.checkpoint.vision.qwen_vl import MOST_IMAGE_TOKENS, QwenVLSettings
 from tailrace_engine.config import EngineConfig
 from tailrace_engine.frontend.errors import invalid, too_large
+from tailrace_engine.messages import CoreInfo
 from tailrace_engine.multimodal.images.image_input import ImageInput
-from tailrace_engine.multimodal.images.image_processor import (
-    ImageProcessor,
-    Media,
-    Plan,
-    Tile,
-    read_options,
-    resized,
-)
+from tailrace_engine.multimodal.images.image_processor import ImageProcessor, Media, Plan, Tile, resized
 from tailrace_engine.multimodal.images.mm_inputs import TEXT_NAMES, given_inputs, invalid_input, read_rows
 from tailrace_engine.multimodal.images.parts import Kind, Part
+from tailrace_engine.multimodal.images.qwen_options import Options, options_by_part
 from tailrace_engine.multimodal.images.qwen_tiles import GRID_NAMES, fit_grid, read_patches, smart_resize
 
-DEFAULT_FPS = 2.0
 LOW_DETAIL_TOKENS = 256
 MAX_ASPECT_RATIO = 200
 
 _START, _END, _IMAGE, _VIDEO = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
 _SECONDS, _MAX_SECONDS = "second_per_grid_ts", 2000
-_Pixels = Annotated[int, msgspec.Meta(ge=1, le=2**40)]
-
-
-class _Size(msgspec.Struct, forbid_unknown_fields=True):
-    shortest_edge: _Pixels | None = None
-    longest_edge: _Pixels | None = None
-
-
-class _Options(msgspec.Struct, forbid_unknown_fields=True):
-    min_pixels: _Pixels | None = None
-    max_pixels: _Pixels | None = None
-    size: _Size | None = None
-    fps: Annotated[float, msgspec.Meta(ge=0.001, le=1000)] | None = None
-    do_resize: bool | None = None
-    resample: Annotated[int, msgspec.Meta(ge=0, le=5)] | None = None
-    do_sample_frames: bool | None = None
-
-    def __post_init__(self) -> None:
-        if self.do_sample_frames:
-            raise ValueError("every frame is read, so do_sample_frames must be false")
 
 
 class Qwen2VLProcessor(ImageProcessor):
@@ -63,32 +36,32 @@ class Qwen2VLProcessor(ImageProcessor):
         patch, self._group, self._merge = settings.image_processor.patch_shape
         self._side = patch * self._merge  # the pixels across one token
 
-    def plan(self, parts: list[Part], frames: list[list[ImageInput]], options: dict[str, Any]) -> list[Plan]:
-        read_options(options, _Options)
+    def plan(
+        self, parts: list[Part], frames: list[list[ImageInput]], options: dict[str, Any], info: CoreInfo
+    ) -> list[Plan]:
         groups = [math.ceil(len(each) / self._group) for each in frames]
         video_groups = sum(count for part, count in zip(parts, groups, strict=True) if part.kind == "video")
-        plans = []
-        for part, own_frames, count in zip(parts, frames, groups, strict=True):
-            most = self._config.max_image_tokens
+        plans, limit, by_part = [], self._max_image_tokens(info), options_by_part(parts, options)
+        for part, images, count, own in zip(parts, frames, groups, by_part, strict=True):
+            if (own.min_pixels or 0) > (pixels := limit * self._side**2):
+                raise too_large(f"min_pixels is {own.min_pixels}, and --max-image-tokens allows {pixels}")
+            most = limit
             if part.kind == "video":
-                most = min(most, max(1, self._config.max_video_tokens // video_groups))
-            own = _own_options(part, options)
-            grid = self._grid(part, own_frames, own, most)
-            plans.append(
-                Plan(count, math.prod(grid), partial(self._process, part.kind, own_frames, grid, own))
-            )
+                asked = own.total_pixels // self._side**2 // count if own.total_pixels else limit
+                most = max(1, min(limit, asked, self._config.max_video_tokens // video_groups))
+            grid = self._grid(part, images, own, most)
+            plans.append(Plan(count, math.prod(grid), partial(self._process, part.kind, images, grid, own)))
         return plans
 
-    def read_mm_inputs(
-        self, inputs: dict[str, Any], parts: list[Part] | None, max_tokens: int
-    ) -> list[Media]:
+    def read_mm_inputs(self, inputs: dict[str, Any], parts: list[Part] | None, info: CoreInfo) -> list[Media]:
         inputs = given_inputs(inputs, (*GRID_NAMES, *GRID_NAMES.values(), _SECONDS), TEXT_NAMES)
         if not inputs.keys() & GRID_NAMES:
             raise invalid_input("", f"must hold {' or '.join(GRID_NAMES)}")
-        read = partial(read_patches, inputs, self._settings.image_processor, self._config, max_tokens)
+        limits = self._config, self._max_image_tokens(info), info.context_limit
+        read = partial(read_patches, inputs, self._settings.image_processor, *limits)
         images, videos = read("pixel_values"), read("pixel_values_videos")
-        rates = [_own_options(part, {}).fps or DEFAULT_FPS for part in parts or () if part.kind == "video"]
-        rates = (rates + [DEFAULT_FPS] * len(videos))[: len(videos)]
+        given = options_by_part([part for part in parts or () if part.kind == "video"], {})
+        rates = [each.frame_rate for each in given + [Options()] * len(videos)][: len(videos)]
         if _SECONDS in inputs:
             seconds = read_rows(inputs, _SECONDS, "iuf", (), self._config.max_images).tolist()
             if len(seconds) != len(videos) or not all(0 < each <= _MAX_SECONDS for each in seconds):
@@ -101,9 +74,14 @@ class Qwen2VLProcessor(ImageProcessor):
             for tiles, fps in zip(videos, rates, strict=True)
         ]
 
-    def _grid(self, part: Part, frames: list[ImageInput], options: _Options, most: int) -> tuple[int, int]:
-        """The rows and columns of at most `most` tokens, for the frames as they are stored."""
-        height, width, side = frames[0].height, frames[0].width, self._side
+    def _max_image_tokens(self, info: CoreInfo) -> int:
+        usual = self._settings.cpu_image_tokens if info.device == "cpu" else MOST_IMAGE_TOKENS
+        return self._config.max_image_tokens or usual
+
+    def _grid(self, part: Part, frames: list[ImageInput], options: Options, most: int) -> tuple[int, int]:
+        """The rows and columns of at most `most` tokens, for the first frame as it is stored."""
+        height, width = options.resized_height or frames[0].height, options.resized_width or frames[0].width
+        side = self._side
         found, is_video = f"{part.field} is {width} x {height} pixels", part.kind == "video"
         processor = self._settings.video_processor if is_video else self._settings.image_processor
         if not (processor.do_resize if options.do_resize is None else options.do_resize):
@@ -114,33 +92,28 @@ class Qwen2VLProcessor(ImageProcessor):
             return height // side, width // side
         if max(height, width) > MAX_ASPECT_RATIO * min(height, width):
             raise invalid(f"{found}, but one side may be at most {MAX_ASPECT_RATIO} times the other")
-        if (options.min_pixels or 0) > (limit := self._config.max_image_tokens * side**2):
-            raise too_large(f"min_pixels is {options.min_pixels}, and --max-image-tokens allows {limit}")
-        size, (least, most_pixels) = options.size or _Size(), processor.pixel_range
-        pixels = size.shortest_edge or least, size.longest_edge or most_pixels
         if is_video:
-            grid = self._video_grid(height, width, len(frames), pixels, options)
+            grid = self._video_grid(height, width, len(frames), options)
         else:
-            grid = smart_resize(height, width, side, _chosen(options, pixels))
+            grid = smart_resize(height, width, side, options.pixel_range(processor.pixel_range))
         return fit_grid(grid, height, width, side, min(most, LOW_DETAIL_TOKENS) if part.low_detail else most)
 
-    def _video_grid(
-        self, height: int, width: int, frames: int, pixels: tuple[int, int], options: _Options
-    ) -> tuple[int, int]:
-        (least, most), processor = _chosen(options, pixels), self._settings.video_processor
+    def _video_grid(self, height: int, width: int, frames: int, options: Options) -> tuple[int, int]:
+        processor = self._settings.video_processor
+        least, most = options.pixel_range(processor.pixel_range)
         if processor.cap_pixels_per_frame:
             share = int(processor.max_video_tokens * self._side**2 * 0.9) * self._group // frames
             most = max(min(most, share), int(least * 1.05))
         return smart_resize(height, width, self._side, (least, most))
 
     def _process(
-        self, kind: Kind, frames: list[ImageInput], grid: tuple[int, int], options: _Options
+        self, kind: Kind, frames: list[ImageInput], grid: tuple[int, int], options: Options
     ) -> Media:
         processor = self._settings.video_processor if kind == "video" else self._settings.image_processor
         resample, pixels = processor.resample if options.resample is None else options.resample, []
         for number, frame in enumerate(frames):
             image = frame.decode()
-            if not number and image.width != frame.width:  # Its EXIF orientation has turned it.
+            if not (number or options.resized_width) and image.width != frame.width:  # EXIF has turned it.
                 grid = grid[1], grid[0]
             pixels.append(resized(image, grid[0] * self._side, grid[1] * self._side, resample))
         length = math.prod(grid)
@@ -149,7 +122,7 @@ class Qwen2VLProcessor(ImageProcessor):
             return self._image(tile(pixels[0][None]))
         pixels += pixels[-1:] * (-len(pixels) % self._group)
         tiles = [tile(np.stack(pixels[n : n + self._group])) for n in range(0, len(pixels), self._group)]
-        return self._video(tiles, options.fps or DEFAULT_FPS, len(frames))
+        return self._video(tiles, options.frame_rate, len(frames))
 
     def _image(self, tile: Tile) -> Media:
         return Media("image", _IMAGE * tile.length, [tile])
@@ -177,13 +150,11 @@ class Qwen3VLProcessor(Qwen2VLProcessor):
         "video": (_START + _VIDEO + _END, _VIDEO),
     }
 
-    def _video_grid(
-        self, height: int, width: int, frames: int, pixels: tuple[int, int], options: _Options
-    ) -> tuple[int, int]:
+    def _video_grid(self, height: int, width: int, frames: int, options: Options) -> tuple[int, int]:
         """Here `size` counts the pixels of all the frames together."""
         processor, side = self._settings.video_processor, self._side
         padded = frames + -frames % self._group
-        least, most = _chosen(options, pixels, padded)
+        least, most = options.pixel_range(processor.pixel_range, padded)
         if processor.cap_pixels_per_frame and not options.max_pixels:
             most = frames * max(min(processor.max_video_tokens * side**2, most // frames), int(least * 1.05))
         if min(height, width) < side:
@@ -197,13 +168,3 @@ class Qwen3VLProcessor(Qwen2VLProcessor):
             first, last = number * self._group, min(frames, (number + 1) * self._group) - 1
             text += f"<{(first / fps + last / fps) / 2:.1f} seconds>{_START}{_VIDEO * tile.length}{_END}"
         return Media("video", text, tiles)
-
-
-def _own_options(part: Part, options: dict[str, Any]) -> _Options:
-    return read_options(options | part.options, _Options, f"the options beside {part.field}")
-
-
-def _chosen(options: _Options, pixels: tuple[int, int], frames: int = 1) -> tuple[int, int]:
-    """`min_pixels` and `max_pixels` are for one frame, and take the place of `size`."""
-    least, most = ((given or 0) * frames for given in (options.min_pixels, options.max_pixels))
-    return least or pixels[0], most or pixels[1]

@@ -11,6 +11,7 @@ from tailrace.safe_text import excerpt
 from tailrace_engine.checkpoint.vision.smolvlm import SmolVLMSettings
 from tailrace_engine.config import EngineConfig
 from tailrace_engine.frontend.errors import invalid, too_large
+from tailrace_engine.messages import CoreInfo
 from tailrace_engine.multimodal.images.image_input import ImageInput
 from tailrace_engine.multimodal.images.image_processor import ImageProcessor, Media, Plan, Tile, read_options
 from tailrace_engine.multimodal.images.mm_inputs import (
@@ -60,7 +61,9 @@ class SmolVLMProcessor(ImageProcessor):
         self._settings, self.tokens = settings, {"image": (_IMAGE, settings.image_token_id)}
         self._processor: Any = Idefics3ImageProcessorPil.from_dict(settings.image_processor)
 
-    def plan(self, parts: list[Part], frames: list[list[ImageInput]], options: dict[str, Any]) -> list[Plan]:
+    def plan(
+        self, parts: list[Part], frames: list[list[ImageInput]], options: dict[str, Any], info: CoreInfo
+    ) -> list[Plan]:
         options, plans = msgspec.to_builtins(read_options(options, _Options)), []
         for part, [image] in zip(parts, frames, strict=True):
             own = options | {"do_image_splitting": False} if part.low_detail else options
@@ -68,12 +71,9 @@ class SmolVLMProcessor(ImageProcessor):
             plans.append(Plan(self._num_tiles(image, own), self._settings.tile_tokens, split))
         return plans
 
-    def read_mm_inputs(
-        self, inputs: dict[str, Any], parts: list[Part] | None, max_tokens: int
-    ) -> list[Media]:
-        size, most = self._settings.vision_config.image_size, max_tokens // self._settings.tile_tokens
-        media = []
-        for tiles, grids in _read_items(inputs, size, most):
+    def read_mm_inputs(self, inputs: dict[str, Any], parts: list[Part] | None, info: CoreInfo) -> list[Media]:
+        size, media = self._settings.vision_config.image_size, []
+        for tiles, grids in _read_items(inputs, size, info.context_limit // self._settings.tile_tokens):
             if grids is None and parts is not None and len(tiles) > 1:
                 raise invalid("with messages, mm_inputs must give rows and cols for images of several tiles")
             for grid in grids or [_Grid(0, 0)] * len(tiles):

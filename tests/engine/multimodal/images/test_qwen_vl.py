@@ -50,7 +50,10 @@ TOOLS = [{"type": "function", "function": {"name": "zoom", "parameters": {}}}]
 
 @pytest.fixture(scope="module")
 def rigs(tmp_path_factory):
-    return functools.cache(lambda name: Rig(str(save_random_qwen_vl(tmp_path_factory.mktemp(name), name))))
+    def rig_of(name):
+        return Rig(str(save_random_qwen_vl(tmp_path_factory.mktemp(name), name)), max_image_tokens=1280)
+
+    return functools.cache(rig_of)
 
 
 @pytest.fixture
@@ -217,7 +220,6 @@ FILE = file_of(noise(1, 16, 16))
         (look(video(b"\0\0\0 ftypmp42")), "a video file, a URL or a path is never opened"),
         (look({"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}}), "a video file"),
         (look(video([FILE, "https://example.invalid/1.png"])), r"video\[1\].*never opened"),
-        (look(video([FILE, file_of(noise(1, 8, 16))])), r"video\[1\] is 8 x 16 pixels.*first frame"),
         (look(video([FILE] * 400), video([FILE] * 400)), r"content\[1\].*limit of 768 frames"),
         (look(video("data:video/jpeg;base64," + "," * 10**6)), "limit of 768 frames"),
         (look(video(np.broadcast_to(np.uint8(0), (20, 8000, 8000, 3)))), "past 1073741824 pixels"),
