@@ -196,7 +196,9 @@ class Dispatch:
 
         async def text_result(id: str) -> Result:
             result = await self._result(id)
-            # The response to a list of prompts has no token ids, which take far more memory than their text.
+            if self.call.requests[0].return_prompt_token_ids:
+                return result
+            # Unless they were asked for, token ids are dropped, as they take far more memory than their text.
             return replace(result, outputs=[replace(output, token_ids=[]) for output in result.outputs])
 
         tasks = [asyncio.create_task(text_result(id)) for id in self._ids]

@@ -170,6 +170,15 @@ def test_token_ids_are_those_that_a_producer_gets(client, direct):
     assert whole.choices[0].token_ids == streamed == expected.outputs[0].token_ids
 
 
+def test_each_of_several_prompts_has_its_token_ids(client, direct):
+    prompts, sampling = [PROMPT, "Once"], {"max_tokens": 4, "seed": 1}
+    expected = [direct.generate({"prompt": prompt, "sampling": sampling}).outputs[0] for prompt in prompts]
+    reply = client.completions.create(
+        model="tiny", prompt=prompts, **sampling, extra_body={"return_token_ids": True}
+    )
+    assert [choice.token_ids for choice in reply.choices] == [output.token_ids for output in expected]
+
+
 def test_a_beam_search_streams_as_it_ends(client, direct):
     expected = direct.generate({"prompt": PROMPT, "sampling": {"beam_width": 2, "max_tokens": 4}})
     call = {"model": "tiny", "prompt": PROMPT, "max_tokens": 4, "n": 2, "stream": True}
