@@ -28,15 +28,17 @@ class FencedError(TailraceError):
 class _TokenDetails(msgspec.Struct):
     cached_tokens: int | None = None
     reasoning_tokens: int | None = None
+    thinking_tokens: int | None = None
 
 
 class _Usage(msgspec.Struct):
-    """OpenAI's endpoints have two names for each count."""
+    """The endpoints have several names for each count. Anthropic's `input_tokens` leaves out cached ones."""
 
     prompt_tokens: int = 0
     input_tokens: int = 0
     completion_tokens: int = 0
     output_tokens: int = 0
+    cache_read_input_tokens: int = 0
     prompt_tokens_details: _TokenDetails | None = None
     input_tokens_details: _TokenDetails | None = None
     completion_tokens_details: _TokenDetails | None = None
@@ -129,9 +131,10 @@ def _count(state: State, row: OutputRow) -> None:
         return
     state.completed += 1
     usage = msgspec.json.decode(msgspec.json.encode(row.response.body), type=_Body).usage or _Usage()
-    state.input_tokens += usage.prompt_tokens or usage.input_tokens
+    state.input_tokens += usage.prompt_tokens or usage.input_tokens + usage.cache_read_input_tokens
+    state.cached_tokens += usage.cache_read_input_tokens
     state.output_tokens += usage.completion_tokens or usage.output_tokens
     if details := usage.prompt_tokens_details or usage.input_tokens_details:
         state.cached_tokens += details.cached_tokens or 0
     if details := usage.completion_tokens_details or usage.output_tokens_details:
-        state.reasoning_tokens += details.reasoning_tokens or 0
+        state.reasoning_tokens += details.reasoning_tokens or details.thinking_tokens or 0

@@ -6,6 +6,7 @@ from itertools import count
 
 import pytest
 
+from tailrace.api.endpoints import parse_call
 from tailrace.batch.inputs.rows import Row
 from tailrace.batch.output import OutputRow, Response, row_id
 from tailrace.gateway.batches.journal import FencedError, Journal
@@ -13,6 +14,7 @@ from tailrace.gateway.batches.records import Batches, Job
 from tailrace.gateway.batches.results import Results
 from tailrace.storage.files import Files
 from tailrace.storage.objects import storage_at
+from tailrace.wire.messages import Output, Result, Usage
 
 JOB = Job(
     id="batch_" + "0" * 24,
@@ -28,6 +30,7 @@ JOB = Job(
     model="m",
     queue="q",
 )
+CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 USAGE = {"input_tokens": 5, "output_tokens": 3, "output_tokens_details": {"reasoning_tokens": 2}}
 
 
@@ -60,6 +63,28 @@ def test_the_replaced_process_cannot_write_and_the_next_has_all_that_it_wrote(st
     assert [line for _, line, _ in second.written_rows()] == [1, 2]
     state = second.state
     assert (state.completed, state.input_tokens, state.output_tokens, state.reasoning_tokens) == (2, 10, 6, 4)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("/v1/chat/completions", CHAT), ("/v1/messages", CHAT), ("/v1/responses", {"input": "Hi"})],
+)
+def test_a_batch_counts_the_same_tokens_whatever_its_endpoint_calls_them(storage, path, body):
+    usage = Usage(prompt_tokens=50, completion_tokens=9, cached_tokens=32, reasoning_tokens=4)
+    result = Result(outputs=[Output(text="Hello", finish_reason="stop")], finished=True, usage=usage)
+    answer = json.loads(b"".join(parse_call(path, {"model": "m"} | body).respond([result], "id", 0).body))
+    journal = Journal(Batches(storage), JOB)
+    journal.append([OutputRow(row_id(JOB.run, 1), "r1", Response(200, "", answer), None)])
+    state = journal.state
+    assert (
+        Usage(
+            prompt_tokens=state.input_tokens,
+            completion_tokens=state.output_tokens,
+            cached_tokens=state.cached_tokens,
+            reasoning_tokens=state.reasoning_tokens,
+        )
+        == usage
+    )
 
 
 class KilledError(Exception):
