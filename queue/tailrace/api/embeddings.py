@@ -1,14 +1,13 @@
 """`/v1/embeddings`."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 from tailrace.api.call import Response
-from tailrace.api.errors import FieldError
-from tailrace.api.fields import Count, Fields, Positive, convert
-from tailrace.api.pooling import PoolingCall, usage_of
+from tailrace.api.fields import Fields, Positive
+from tailrace.api.pooling import PoolingCall, take_inputs, usage_of
 from tailrace.wire.messages import Result
 
 
@@ -16,12 +15,12 @@ class EmbeddingCall(PoolingCall):
     def __init__(self, fields: Fields) -> None:
         super().__init__(fields, "embed", truncate=None)
         self.pooling.dimensions = fields.take("dimensions", Positive)
-        self.request.inputs = inputs = as_input_list(fields.require("input", str | list[Any]))
+        self.request.inputs = inputs = take_inputs(fields)
         if not fields.take("own_token_ids", bool) and any(isinstance(item, list) for item in inputs):
             self.pooling.verify_token_ids = True
         self._as_base64 = fields.take("encoding_format", Literal["float", "base64"]) == "base64"
 
-    def _render(self, call_id: str, result: Result) -> Response:
+    def _render(self, call_id: str, created: int, result: Result) -> Response:
         return Response(self._body(result))
 
     def _body(self, result: Result) -> Iterator[bytes]:
@@ -34,13 +33,3 @@ class EmbeddingCall(PoolingCall):
             item = {"object": "embedding", "index": index, "embedding": embedding}
             yield (b"," if index else b"") + msgspec.json.encode(item)
         yield b"]}"
-
-
-def as_input_list(given: str | list[Any]) -> list[Any]:
-    if isinstance(given, str):
-        return [given]
-    if not given or [] in given:
-        raise FieldError("input", "has an empty list: give at least one text or token")
-    if not isinstance(given[0], str | list):
-        return [convert("input", given, list[Count])]
-    return list(convert("input", given, list[str | list[Count]]))

@@ -2,10 +2,11 @@
 
 from abc import abstractmethod
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from tailrace.api.call import Call, Json, Response, ResponseWriter, SingleResultWriter
-from tailrace.api.fields import CountOrAll, Fields
+from tailrace.api.errors import FieldError
+from tailrace.api.fields import Count, CountOrAll, Fields, convert
 from tailrace.wire.messages import Pooling, PoolingTask, Request, Result, Usage
 
 
@@ -28,10 +29,26 @@ class PoolingCall(Call):
         self.main_requests = [self.request]
 
     def response_writer(self, call_id: str, created: int) -> ResponseWriter:
-        return SingleResultWriter(partial(self._render, call_id))
+        return SingleResultWriter(partial(self._render, call_id, created))
 
     @abstractmethod
-    def _render(self, call_id: str, result: Result) -> Response: ...
+    def _render(self, call_id: str, created: int, result: Result) -> Response: ...
+
+    def _list_fields(self, id: str, created: int, result: Result) -> Json:
+        """The fields that vLLM's pooling responses have beside their `data`."""
+        usage = usage_of(result) | {"completion_tokens": 0}
+        return {"id": id, "object": "list", "created": created, "model": self.model, "usage": usage}
+
+
+def take_inputs(fields: Fields) -> list[Any]:
+    """The field `input` as a list, whose items are texts or lists of token ids."""
+    if isinstance(given := fields.require("input", str | list[Any]), str):
+        return [given]
+    if not given or [] in given:
+        raise FieldError("input", "has an empty list: give at least one text or token")
+    if not isinstance(given[0], str | list):
+        return [convert("input", given, list[Count])]
+    return list(convert("input", given, list[str | list[Count]]))
 
 
 def usage_of(result: Result) -> Json:

@@ -8,10 +8,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from tailrace.api.call import Json, Response, ResponseWriter
-from tailrace.api.embeddings import as_input_list
+from tailrace.api.call import Json, Response
 from tailrace.api.fields import Fields, Positive
-from tailrace.api.pooling import PoolingCall, usage_of
+from tailrace.api.pooling import PoolingCall, take_inputs
 from tailrace.wire.messages import Result
 from tailrace.wire.token_scores import DEFAULT_AGGREGATION, Entity, TokenScores, input_rows
 
@@ -22,7 +21,7 @@ class PoolingTaskCall(PoolingCall):
     def __init__(self, fields: Fields) -> None:
         task = fields.take("task", Literal["embed", "classify", "token_embed", "token_classify"])
         super().__init__(fields, "embed" if task == "token_embed" else task, truncate=None)
-        self.request.inputs = self._inputs = as_input_list(fields.require("input", str | list[Any]))
+        self.request.inputs = self._inputs = take_inputs(fields)
         self.pooling.normalize = fields.take("use_activation", bool, self.pooling.normalize)
         if task == "token_embed":  # vLLM normalizes each token's vector unless it is told not to.
             self.pooling.type, self.pooling.normalize = "all", self.pooling.normalize is not False
@@ -33,17 +32,11 @@ class PoolingTaskCall(PoolingCall):
         )
         self._as_base64 = fields.take("encoding_format", Literal["float", "base64"]) == "base64"
 
-    def response_writer(self, call_id: str, created: int) -> ResponseWriter:
-        self._created = created
-        return super().response_writer(call_id, created)
+    def _render(self, call_id: str, created: int, result: Result) -> Response:
+        return Response(self._body(self._list_fields(f"pool-{call_id}", created, result), result))
 
-    def _render(self, call_id: str, result: Result) -> Response:
-        return Response(self._body(call_id, result))
-
-    def _body(self, call_id: str, result: Result) -> Iterator[bytes]:
+    def _body(self, head: Json, result: Result) -> Iterator[bytes]:
         """The pieces are small even for one long input, so that a gateway serves other calls in between."""
-        head: Json = {"id": f"pool-{call_id}", "object": "list", "created": self._created}
-        head |= {"model": self.model, "usage": usage_of(result) | {"completion_tokens": 0}}
         if result.labels:
             head["labels"] = result.labels
         yield msgspec.json.encode(head)[:-1] + b',"data":['

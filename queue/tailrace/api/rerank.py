@@ -23,7 +23,7 @@ class RerankCall(PoolingCall):
         self._top_n = fields.take("top_n", Count) or None
         self._returned_documents = documents if fields.take("return_documents", bool, True) else None
 
-    def _render(self, call_id: str, result: Result) -> Response:
+    def _render(self, call_id: str, created: int, result: Result) -> Response:
         if (labels := result.pooled.shape[1]) != 1:
             problem = f"this model has {labels} labels, and reranking needs one score for each document"
             raise RequestError("unsupported", problem)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tailrace.api.call import Response, ResponseWriter
 from tailrace.api.errors import FieldError
 from tailrace.api.fields import Count, Fields
-from tailrace.api.pooling import PoolingCall, usage_of
+from tailrace.api.pooling import PoolingCall
 from tailrace.wire.errors import RequestError
 from tailrace.wire.messages import Result, Usage
 
@@ -40,18 +40,16 @@ class ScoreCall(PoolingCall):
         ]
 
     def response_writer(self, call_id: str, created: int) -> ResponseWriter:
-        self._created = created
-        return _JoiningWriter(partial(self._render, call_id))
+        return _JoiningWriter(partial(self._render, call_id, created))
 
-    def _render(self, call_id: str, result: Result) -> Response:
+    def _render(self, call_id: str, created: int, result: Result) -> Response:
         if (labels := result.pooled.shape[1]) != 1:
             problem = f"this model has {labels} labels, and scoring needs one: use /classify"
             raise RequestError("unsupported", problem)
         scores = result.pooled[:, 0].tolist()
         data = [{"index": index, "object": "score", "score": score} for index, score in enumerate(scores)]
-        head = {"id": f"score-{call_id}", "object": "list", "created": self._created, "model": self.model}
-        usage = usage_of(result) | {"completion_tokens": 0}
-        return Response([msgspec.json.encode(head | {"data": data, "usage": usage})])
+        head = self._list_fields(f"score-{call_id}", created, result)
+        return Response([msgspec.json.encode(head | {"data": data})])
 
 
 def _take_texts(fields: Fields, *names: str) -> tuple[str, list[str]]:
