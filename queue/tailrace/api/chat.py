@@ -24,11 +24,7 @@ class ChatCall(GenerationCall):
             raise FieldError("messages", "is empty")
         request.messages = [parse_message(one, f"messages[{index}]") for index, one in enumerate(messages)]
         self.image_urls = find_image_urls(request.messages)
-        arguments = fields.take("chat_template_kwargs", Json, {})
-        for name in ("add_generation_prompt", "continue_final_message"):
-            if (value := fields.take(name, bool)) is not None:
-                arguments = arguments | {name: value}
-        request.chat_template_kwargs = arguments or None
+        request.chat_template_kwargs = take_template_kwargs(fields)
         request.mm_processor_kwargs = fields.take("mm_processor_kwargs", Json) or None
         self.sampling.max_tokens = fields.take("max_completion_tokens", Count, self.sampling.max_tokens)
         top_logprobs = fields.take("top_logprobs", Count, 0)
@@ -45,6 +41,15 @@ class ChatCall(GenerationCall):
 
     def stream_writer(self, call_id: str, created: int) -> ChunkWriter:
         return _ChatWriter(self, call_id, created)
+
+
+def take_template_kwargs(fields: Fields) -> Json | None:
+    """vLLM takes two of the chat template's arguments as fields of their own."""
+    arguments: Json = fields.take("chat_template_kwargs", Json, {})
+    for name in ("add_generation_prompt", "continue_final_message"):
+        if (value := fields.take(name, bool)) is not None:
+            arguments = arguments | {name: value}
+    return arguments or None
 
 
 def parse_message(message: Json, field: str) -> Json:

@@ -16,7 +16,6 @@ from tailrace.api.rerank import RerankCall
 from tailrace.api.responses.call import ResponsesCall
 from tailrace.api.score import ScoreCall
 from tailrace.api.transcriptions import TranscriptionCall, TranslationCall
-from tailrace.wire.errors import RequestError
 
 CHAT_PATH = "/v1/chat/completions"
 COMPLETIONS_PATH = "/v1/completions"
@@ -25,6 +24,7 @@ RERANK_PATH = "/v1/rerank"
 SCORE_PATH = "/v1/score"
 CLASSIFY_PATH = "/v1/classify"
 POOLING_PATH = "/v1/pooling"
+COUNT_TOKENS_PATH = "/v1/messages/count_tokens"
 
 ENDPOINTS: dict[str, type[Call]] = {
     CHAT_PATH: ChatCall,
@@ -36,10 +36,12 @@ ENDPOINTS: dict[str, type[Call]] = {
     POOLING_PATH: PoolingTaskCall,
     "/v1/responses": ResponsesCall,
     "/v1/messages": MessagesCall,
-    "/v1/messages/count_tokens": CountTokensCall,
+    COUNT_TOKENS_PATH: CountTokensCall,
     "/v1/audio/transcriptions": TranscriptionCall,
     "/v1/audio/translations": TranslationCall,
 }
+# A batch's rows are JSON, so it serves only these.
+JSON_PATHS = [path for path, endpoint in ENDPOINTS.items() if not endpoint.takes_form]
 # The clients of Jina, Cohere and vLLM call these paths.
 PATH_ALIASES = {
     "/rerank": RERANK_PATH,
@@ -63,8 +65,6 @@ def parse_call(
     path: str, body: Any, defaults: Mapping[str, Any] | None = None, *, has_storage: bool = False
 ) -> Call:
     """`path` is in `ENDPOINTS`. Of `defaults`, the endpoint uses the fields that it has and `body` lacks."""
-    if not isinstance(body, Mapping):
-        raise RequestError("invalid_request", f"the body must be a JSON object, not {type(body).__name__}")
     call = parse_fields(path, Fields(body, defaults or {}, from_form=ENDPOINTS[path].takes_form))
     if not has_storage:
         call.do_without_storage()

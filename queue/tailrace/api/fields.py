@@ -8,11 +8,16 @@ import msgspec
 
 from tailrace.api.errors import FieldError
 from tailrace.safe_text import excerpt
+from tailrace.wire.errors import RequestError
 from tailrace.wire.nesting import MAX_DEPTH, MAX_VALUES, check_json
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 CountOrAll = Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+Metadata = Annotated[
+    dict[Annotated[str, msgspec.Meta(max_length=64)], Annotated[str, msgspec.Meta(max_length=512)]],
+    msgspec.Meta(max_length=16),
+]
 
 # These fields concern billing, storage, tracing or speed, and never change the output.
 IGNORED = {
@@ -76,7 +81,10 @@ def decode_json(data: bytes) -> Any:
 class Fields:
     """Null means unset. A form has only text, so its numbers and booleans are read from that."""
 
-    def __init__(self, body: Mapping[str, Any], defaults: Mapping[str, Any], *, from_form: bool) -> None:
+    def __init__(self, body: object, defaults: Mapping[str, Any], *, from_form: bool) -> None:
+        if not isinstance(body, Mapping):
+            problem = f"the body must be a JSON object, not {type(body).__name__}"
+            raise RequestError("invalid_request", problem)
         self._defaults, self._from_form = defaults, from_form
         self._left = {name: value for name, value in body.items() if value is not None}
 

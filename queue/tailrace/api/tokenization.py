@@ -1,7 +1,7 @@
 """The bodies of vLLM's `/tokenize` and `/detokenize`."""
 
 from tailrace.api.call import Json
-from tailrace.api.chat import parse_message
+from tailrace.api.chat import parse_message, take_template_kwargs
 from tailrace.api.errors import FieldError
 from tailrace.api.fields import Count, Fields
 from tailrace.api.image_urls import ImageUrl, find_image_urls
@@ -28,13 +28,9 @@ class TokenizeBody:
         if self.options["add_special_tokens"]:
             problem = "goes with prompt, since a chat's template writes its own"
             raise FieldError("add_special_tokens", problem, "unsupported")
-        arguments = fields.take("chat_template_kwargs", Json, {})
-        for name in ("add_generation_prompt", "continue_final_message"):
-            if (value := fields.take(name, bool)) is not None:
-                arguments = arguments | {name: value}
         self.request = Request(
             messages=[parse_message(one, f"messages[{index}]") for index, one in enumerate(messages)],
-            chat_template_kwargs=arguments or None,
+            chat_template_kwargs=take_template_kwargs(fields),
             mm_processor_kwargs=fields.take("mm_processor_kwargs", Json) or None,
             reasoning_effort=fields.take("reasoning_effort", ReasoningEffort),
         )

@@ -2,18 +2,20 @@
 
 import asyncio
 import codecs
-from collections.abc import AsyncGenerator
-from typing import Any
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from tailrace.api.fields import decode_json
+from tailrace.gateway.dispatch import in_thread
 from tailrace.safe_text import excerpt
 from tailrace.wire.errors import RequestError
 
-LARGE_BODY_BYTES = 2**17  # A larger body is decoded in a thread.
+T = TypeVar("T")
+_LARGE_BODY_BYTES = 2**17
 _UPLOAD_SECONDS = 60
 _MAX_FORM_FIELDS = 64
 
@@ -23,6 +25,11 @@ async def read_json(request: Request, max_bytes: int) -> bytes:
     # A web page can post any other type to loopback without the browser asking first.
     check_type(request, "application/json")
     return b"".join([piece async for piece in _read_limited(request, max_bytes)])
+
+
+async def run_on_body(data: bytes, work: Callable[[], T]) -> T:
+    """Work on a large body is done in a thread."""
+    return work() if len(data) < _LARGE_BODY_BYTES else await in_thread(work)
 
 
 def decode_body(data: bytes) -> Any:

@@ -13,7 +13,7 @@ from tailrace.gateway.tenants.api_keys import ANYONE, ApiKey
 from tailrace.safe_text import excerpt
 
 _CALLERS_ID = re.compile(rb"[^\x00-\x1f\x7f]{1,256}")
-_DISCONNECTED = 499
+DISCONNECTED = 499  # nginx's status for a caller that has left
 
 
 class CallContext:
@@ -53,7 +53,7 @@ class CallContext:
 
     def end(self, route: str) -> None:
         self._metrics.open_calls.dec()
-        self._metrics.record_call(route, self.status or _DISCONNECTED, time.monotonic() - self._began_at)
+        self._metrics.record_call(route, self.status or DISCONNECTED, time.monotonic() - self._began_at)
 
 
 def context_of(scope: Scope) -> CallContext:

@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 from tailrace.api.call import Json
 from tailrace.api.call import Response as ApiResponse
 from tailrace.api.errors import anthropic_error, can_retry, error_response
-from tailrace.gateway.context import context_of
+from tailrace.gateway.context import DISCONNECTED, context_of
 from tailrace.redis_io.retry import end_tasks
 from tailrace.wire.errors import QueueFullError, RedisAccessError, RequestError, TailraceError
 from tailrace.wire.messages import RequestFailedError
@@ -33,7 +33,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
-_FAILED_DEPENDENCY, _DISCONNECTED = 424, 499
+_FAILED_DEPENDENCY = 424
 _ANTHROPIC_PATH = "/v1/messages"
 _BYTES_PER_TURN = 2**17
 
@@ -97,7 +97,7 @@ class CallResponse(Response):
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, dispatch = send, self._dispatch
-        status, cause = _DISCONNECTED, dict[str, str]()
+        status, cause = DISCONNECTED, dict[str, str]()
         try:
             outcome = await self._run(receive)
             if isinstance(outcome, Exception):

@@ -4,28 +4,33 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import structlog
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from tailrace import __version__
-from tailrace.api.anthropic.call import CountTokensCall
 from tailrace.api.call import Call
-from tailrace.api.endpoints import ENDPOINTS, PATH_ALIASES, PATHS_WITH_OPTIONAL_MODEL, parse_call
+from tailrace.api.endpoints import (
+    COUNT_TOKENS_PATH,
+    ENDPOINTS,
+    PATH_ALIASES,
+    PATHS_WITH_OPTIONAL_MODEL,
+    parse_call,
+)
 from tailrace.api.responses.call import ResponsesCall
 from tailrace.gateway.auth import Authenticator
 from tailrace.gateway.batches.records import Batches
 from tailrace.gateway.batches.routes import BatchRoutes
 from tailrace.gateway.batches.scheduler import Scheduler
-from tailrace.gateway.bodies import LARGE_BODY_BYTES, decode_body, read_form, read_json
+from tailrace.gateway.bodies import decode_body, read_form, read_json, run_on_body
 from tailrace.gateway.config import GatewayOptions
-from tailrace.gateway.context import ContextMiddleware, context_of
+from tailrace.gateway.context import DISCONNECTED, ContextMiddleware, context_of
 from tailrace.gateway.dispatch import Dispatch, in_thread
 from tailrace.gateway.durable import DurableStore, EventId, Record, body_digest, request_ids
 from tailrace.gateway.files.routes import FileRoutes
@@ -34,19 +39,18 @@ from tailrace.gateway.limits import limit_call
 from tailrace.gateway.metrics import GatewayMetrics
 from tailrace.gateway.openapi import describe
 from tailrace.gateway.queues import Queues
-from tailrace.gateway.response import CallResponse, OpenCalls, failure_response
+from tailrace.gateway.response import CallResponse, OpenCalls, failure_response, json_response
 from tailrace.gateway.responses.background import Background
 from tailrace.gateway.responses.records import Responses
 from tailrace.gateway.responses.routes import ResponseRoutes
 from tailrace.gateway.shared_storage import SharedStorage, refuse_storage_errors
-from tailrace.gateway.tokenizer_routes import TokenizerRoutes, tokenizer_for
+from tailrace.gateway.tokenizer_routes import TokenizerRoutes
 from tailrace.gateway.webhooks import Webhooks
 from tailrace.safe_text import excerpt
 from tailrace.storage.files import Files
 from tailrace.wire.errors import RequestError, TailraceError
 
 log = structlog.get_logger()
-T = TypeVar("T")
 
 # A handler gets the request and its tenant.
 _Handler = Callable[[Request, str | None], Awaitable[Response]]
@@ -72,9 +76,10 @@ class Gateway:
         files = FileRoutes(self._files, options)
         batches = BatchRoutes(self._batches, self._files, queues, self._scheduler, options)
         tokenizer, self._metrics = TokenizerRoutes(queues, images, options.max_body_bytes), GatewayMetrics()
+        queued_paths = [path for path in (*ENDPOINTS, *PATH_ALIASES) if path != COUNT_TOKENS_PATH]
         self._routed = Starlette(
             routes=[
-                *(self._authenticated("POST", path, self._call) for path in (*ENDPOINTS, *PATH_ALIASES)),
+                *(self._authenticated("POST", path, self._call) for path in queued_paths),
                 self._authenticated("GET", "/v1/models", self._list_models),
                 self._authenticated("GET", "/v1/models/{model:path}", self._show_model),
                 self._authenticated("DELETE", "/v1/streams/{id}", self._cancel_stream),
@@ -89,6 +94,7 @@ class Gateway:
                 ),
                 self._with_storage("/v1/responses/{id}/cancel", POST=responses.cancel),
                 self._with_storage("/v1/responses/{id}/input_items", GET=responses.input_items),
+                self._authenticated("POST", COUNT_TOKENS_PATH, tokenizer.count_tokens),
                 self._authenticated("POST", "/tokenize", tokenizer.tokenize),
                 self._authenticated("POST", "/detokenize", tokenizer.detokenize),
                 self._authenticated("GET", "/tokenizer_info", tokenizer.describe),
@@ -140,7 +146,7 @@ class Gateway:
                 context.identify(self._auth.key_of(request.headers))
                 return await handler(request, context.key.tenant)
             except ClientDisconnect:
-                return Response(status_code=499)
+                return Response(status_code=DISCONNECTED)
             except Exception as error:
                 return _refusal(error, request, route=path, tenant=context.key.tenant)
 
@@ -154,14 +160,10 @@ class Gateway:
             call = parse_call(path, body)
         else:
             data = await read_json(request, self._options.max_body_bytes)
-            body = await _paced(data, partial(decode_body, data))
+            body = await run_on_body(data, partial(decode_body, data))
             if path in PATHS_WITH_OPTIONAL_MODEL and isinstance(body, dict) and not body.get("model"):
                 body["model"] = await self._queues.only_model(context_of(request.scope).key)
-            call = await _paced(data, partial(self._parse_json, path, body))
-        if isinstance(call, CountTokensCall):
-            tokenizer = await tokenizer_for(request, self._queues, call.model)
-            await self._images.fetch(request, call.image_urls)
-            return JSONResponse({"input_tokens": await tokenizer.count(call.request, tenant)})
+            call = await run_on_body(data, partial(self._parse_json, path, body))
         digest = body_digest(path, body) if call.is_durable else None
         if last_event_id := request.headers.get("last-event-id"):
             dispatch = await self._resume(call, tenant, digest, request, last_event_id)
@@ -220,12 +222,12 @@ class Gateway:
 
     async def _list_models(self, request: Request, tenant: str | None) -> Response:
         names = await self._queues.model_names(context_of(request.scope).key)
-        return JSONResponse({"object": "list", "data": [self._model_card(name) for name in names]})
+        return json_response({"object": "list", "data": [self._model_card(name) for name in names]})
 
     async def _show_model(self, request: Request, tenant: str | None) -> Response:
         await self._queues.model_names()  # This reads the workers' context limits afresh.
         await self._queues.for_model(request.path_params["model"], context_of(request.scope).key)
-        return JSONResponse(self._model_card(request.path_params["model"]))
+        return json_response(self._model_card(request.path_params["model"]))
 
     def _model_card(self, name: str) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "tailrace"}
@@ -260,16 +262,11 @@ class Gateway:
 
 
 async def _health(request: Request) -> Response:
-    return JSONResponse({"status": "ok"})
+    return json_response({"status": "ok"})
 
 
 async def _version(request: Request) -> Response:
-    return JSONResponse({"version": __version__})
-
-
-async def _paced(data: bytes, work: Callable[[], T]) -> T:
-    """Work on a large body is done in a thread."""
-    return work() if len(data) < LARGE_BODY_BYTES else await in_thread(work)
+    return json_response({"version": __version__})
 
 
 async def _unknown_url(request: Request, error: Exception) -> Response:

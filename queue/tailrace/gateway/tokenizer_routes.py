@@ -1,4 +1,4 @@
-"""The handlers of vLLM's `/tokenize`, `/detokenize` and `/tokenizer_info`."""
+"""The handlers that only ask a worker's tokenizer: vLLM's three, and Anthropic's `count_tokens`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,16 +7,15 @@ from typing import TypeVar
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tailrace.api.anthropic.call import CountTokensCall
 from tailrace.api.fields import Fields
 from tailrace.api.tokenization import DetokenizeBody, TokenizeBody
-from tailrace.gateway.bodies import LARGE_BODY_BYTES, decode_body, read_json
+from tailrace.gateway.bodies import decode_body, read_json, run_on_body
 from tailrace.gateway.context import context_of
-from tailrace.gateway.dispatch import in_thread
 from tailrace.gateway.images import CallImages
 from tailrace.gateway.queues import Queues
 from tailrace.gateway.response import json_response
 from tailrace.gateway.tokenizer import RemoteTokenizer
-from tailrace.wire.errors import RequestError
 
 T = TypeVar("T")
 
@@ -29,36 +28,38 @@ class TokenizerRoutes:
 
     async def tokenize(self, request: Request, tenant: str | None) -> Response:
         body = await self._read(request, TokenizeBody)
-        tokenizer = await tokenizer_for(request, self.queues, body.model)
+        tokenizer = await self._tokenizer_for(request, body.model)
         await self.images.fetch(request, body.image_urls)
         return json_response(await tokenizer.tokenize(body.request, tenant, **body.options))
 
+    async def count_tokens(self, request: Request, tenant: str | None) -> Response:
+        call = await self._read(request, CountTokensCall)
+        tokenizer = await self._tokenizer_for(request, call.model)
+        await self.images.fetch(request, call.image_urls)
+        return json_response({"input_tokens": await tokenizer.count(call.request, tenant)})
+
     async def detokenize(self, request: Request, tenant: str | None) -> Response:
         body = await self._read(request, DetokenizeBody)
-        tokenizer = await tokenizer_for(request, self.queues, body.model)
+        tokenizer = await self._tokenizer_for(request, body.model)
         return json_response({"prompt": await tokenizer.detokenize(body.token_ids, tenant)})
 
     async def describe(self, request: Request, tenant: str | None) -> Response:
-        tokenizer = await tokenizer_for(request, self.queues, request.query_params.get("model"))
+        tokenizer = await self._tokenizer_for(request, request.query_params.get("model"))
         return json_response(await tokenizer.describe(tenant))
 
     async def _read(self, request: Request, kind: Callable[[Fields], T]) -> T:
         data = await read_json(request, self.max_body_bytes)
 
         def parse() -> T:
-            if not isinstance(body := decode_body(data), dict):
-                problem = f"the body must be a JSON object, not {type(body).__name__}"
-                raise RequestError("invalid_request", problem)
-            parsed = kind(fields := Fields(body, {}, from_form=False))
+            parsed = kind(fields := Fields(decode_body(data), {}, from_form=False))
             fields.refuse_the_rest()
             return parsed
 
-        return parse() if len(data) < LARGE_BODY_BYTES else await in_thread(parse)
+        return await run_on_body(data, parse)
 
-
-async def tokenizer_for(request: Request, queues: Queues, model: str | None) -> RemoteTokenizer:
-    """The call counts as one of its key's requests, but as no tokens."""
-    context = context_of(request.scope)
-    queue = await queues.for_model(model or await queues.only_model(context.key), context.key)
-    await context.new_meter().begin(queue)
-    return queue.tokenizer
+    async def _tokenizer_for(self, request: Request, model: str | None) -> RemoteTokenizer:
+        """The call counts as one of its key's requests, but as no tokens."""
+        context = context_of(request.scope)
+        queue = await self.queues.for_model(model or await self.queues.only_model(context.key), context.key)
+        await context.new_meter().begin(queue)
+        return queue.tokenizer

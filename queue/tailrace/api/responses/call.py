@@ -1,15 +1,14 @@
 """The body of `/v1/responses`."""
 
 from hashlib import sha256
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Meta
 
 from tailrace.api.blocks import BlockCall, chat_tool, unsupported_type
 from tailrace.api.call import Json
 from tailrace.api.errors import FieldError
-from tailrace.api.fields import Count, Fields, convert
+from tailrace.api.fields import Count, Fields, Metadata, convert
 from tailrace.api.image_urls import find_image_urls
 from tailrace.api.responses.events import EventWriter
 from tailrace.api.responses.items import as_messages, parse_item
@@ -19,9 +18,6 @@ from tailrace.wire.messages import ReasoningEffort
 
 # A response's id is `resp_`, the digits of its conversation's first response unless it is that, and its own.
 ID_DIGITS = 24
-_Metadata = Annotated[
-    dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
-]
 # `max_tool_calls` limits only hosted tools, and the others concern tracing, padding and placement.
 _IGNORED = ("client_metadata", "max_tool_calls", "storage_routing", "stream_options")
 
@@ -92,7 +88,7 @@ class ResponsesCall(BlockCall):
         self._settings = {
             "instructions": self._instructions,
             "max_output_tokens": sampling.max_tokens,
-            "metadata": fields.take("metadata", _Metadata, {}),
+            "metadata": fields.take("metadata", Metadata, {}),
             "previous_response_id": self.previous_id,
             "reasoning": {"effort": self.request.reasoning_effort, "summary": None},
             "temperature": sampling.temperature,

@@ -6,7 +6,13 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, BinaryIO, TextIO
 
-from tailrace.api.endpoints import CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH, ENDPOINTS, RERANK_PATH
+from tailrace.api.endpoints import (
+    CHAT_PATH,
+    COMPLETIONS_PATH,
+    EMBEDDINGS_PATH,
+    JSON_PATHS,
+    RERANK_PATH,
+)
 from tailrace.api.fields import decode_json
 from tailrace.batch.inputs.columns import TableReader
 from tailrace.batch.inputs.lines import CODE_FENCE, MAX_LINE_LENGTH, Line, checked_line, is_blank, open_text
@@ -16,7 +22,6 @@ from tailrace.wire.codec import decoding_errors
 from tailrace.wire.errors import RequestError, TailraceError
 from tailrace.wire.messages import Request
 
-_JSON_PATHS = [path for path, endpoint in ENDPOINTS.items() if not endpoint.takes_form]
 _OPENAI_FIELDS = {"method", "url", "body"}
 _REQUEST_FIELDS = {*_OPENAI_FIELDS, *Request.__struct_fields__}
 _IMPLIED_URLS = {"messages": CHAT_PATH, "input": EMBEDDINGS_PATH, "documents": RERANK_PATH}
@@ -146,8 +151,8 @@ def _url_and_body(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     url = str(fields.get("url") or next(implied, COMPLETIONS_PATH))
     # Azure's files leave out the version.
     route = "/v1/" + url.strip().strip("/").removeprefix("v1/")
-    if route not in _JSON_PATHS:
-        problem = f"`url` '{excerpt(url)}' is not served; {', '.join(_JSON_PATHS)} are"
+    if route not in JSON_PATHS:
+        problem = f"`url` '{excerpt(url)}' is not served; {', '.join(JSON_PATHS)} are"
         raise RequestError("unsupported", problem)
     return route, body
 

@@ -3,34 +3,32 @@
 import re
 import time
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from tailrace.api.call import Json
+from tailrace.api.endpoints import JSON_PATHS
 from tailrace.api.errors import FieldError
-from tailrace.api.fields import Fields
+from tailrace.api.fields import Fields, Metadata
 from tailrace.gateway.batches.records import Batch, BatchError, Batches, Job, State
 from tailrace.gateway.batches.scheduler import Scheduler
-from tailrace.gateway.batches.validation import batch_endpoints, first_model, no_model_error
+from tailrace.gateway.batches.validation import first_model, no_model_error
 from tailrace.gateway.bodies import decode_body, read_json
 from tailrace.gateway.config import GatewayOptions
 from tailrace.gateway.context import context_of
 from tailrace.gateway.files.upload import ExpirySeconds
 from tailrace.gateway.paging import list_page
 from tailrace.gateway.queues import Queues
+from tailrace.gateway.response import json_response
 from tailrace.gateway.tenants.api_keys import ApiKey
 from tailrace.safe_text import excerpt
 from tailrace.storage.files import Files
 from tailrace.storage.objects import off_loop
 from tailrace.wire.errors import RequestError
 
-_Metadata = Annotated[
-    dict[Annotated[str, msgspec.Meta(max_length=64)], Annotated[str, msgspec.Meta(max_length=512)]],
-    msgspec.Meta(max_length=16),
-]
 _MAX_BODY_BYTES = 2**17
 _MAX_UNFINISHED = 1000
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600}
@@ -46,13 +44,13 @@ class BatchBody:
     def __init__(self, fields: Fields) -> None:
         # Azure's clients leave out the version.
         self.endpoint = "/v1/" + (given := fields.require("endpoint", str)).strip("/").removeprefix("v1/")
-        if self.endpoint not in batch_endpoints():
-            problem = f"must be one of {', '.join(batch_endpoints())}, not '{excerpt(given)}'"
+        if self.endpoint not in JSON_PATHS:
+            problem = f"must be one of {', '.join(JSON_PATHS)}, not '{excerpt(given)}'"
             raise FieldError("endpoint", problem, "unsupported")
         self.window: str = fields.require("completion_window", str)
         self.expiry: _ExpiresAfter | None = fields.take("output_expires_after", _ExpiresAfter)
         self.input_file_id: str = fields.require("input_file_id", str)
-        self.metadata: dict[str, str] | None = fields.take("metadata", _Metadata)
+        self.metadata: dict[str, str] | None = fields.take("metadata", Metadata)
         fields.refuse_the_rest()
 
 
@@ -82,19 +80,19 @@ class BatchRoutes:
         if not await off_loop(self.batches.add, job):
             raise missing
         self.scheduler.wake()
-        return JSONResponse(Batch(job, State()).as_json())
+        return json_response(Batch(job, State()).as_json())
 
     async def list(self, request: Request, tenant: str | None) -> Response:
         def show(id: str) -> Json | None:
             return batch.as_json() if (batch := self.batches.find(tenant, id)) else None
 
         query = request.query_params
-        return JSONResponse(
+        return json_response(
             await list_page(self.batches, tenant, query, show, default_limit=20, max_limit=100)
         )
 
     async def retrieve(self, request: Request, tenant: str | None) -> Response:
-        return JSONResponse((await self._find(request, tenant)).as_json())
+        return json_response((await self._find(request, tenant)).as_json())
 
     async def cancel(self, request: Request, tenant: str | None) -> Response:
         batch = await self._find(request, tenant)
@@ -105,7 +103,7 @@ class BatchRoutes:
         if batch.status not in ("cancelling", "cancelled"):
             problem = f"the batch cannot be cancelled, because it has already {batch.state.outcome}"
             raise RequestError("batch_not_cancellable", problem)
-        return JSONResponse(batch.as_json())
+        return json_response(batch.as_json())
 
     async def _find(self, request: Request, tenant: str | None) -> Batch:
         if batch := await off_loop(self.batches.find, tenant, id := request.path_params["id"]):
@@ -113,10 +111,6 @@ class BatchRoutes:
         raise RequestError("batch_not_found", f"the batch '{excerpt(id)}' does not exist")
 
     def _parse(self, body: object, tenant: str | None) -> Job:
-        if not isinstance(body, dict):
-            raise RequestError(
-                "invalid_request", f"the body must be a JSON object, not {type(body).__name__}"
-            )
         given, now = BatchBody(Fields(body, {}, from_form=False)), int(time.time())
         keep_seconds = self.options.file_expiry_seconds
         return Job(

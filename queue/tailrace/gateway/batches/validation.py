@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
-from tailrace.api.endpoints import ENDPOINTS
 from tailrace.batch.inputs.json_rows import json_rows
 from tailrace.batch.inputs.lines import MAX_LINE_LENGTH, checked_line, open_text, read_lines
 from tailrace.batch.inputs.rows import Row
@@ -15,10 +14,6 @@ from tailrace.wire.errors import TailraceError
 _MAX_ERRORS = 100
 _LINES_SEARCHED = 100
 _FORM = 'write each line as {"custom_id": ..., "method": "POST", "url": ..., "body": {...}}'
-
-
-def batch_endpoints() -> list[str]:
-    return [path for path, endpoint in ENDPOINTS.items() if not endpoint.takes_form]
 
 
 def first_model(file: BinaryIO) -> tuple[str, int] | None:

@@ -6,12 +6,13 @@ from urllib.parse import quote
 
 import msgspec
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import Response, StreamingResponse
 
 from tailrace.api.call import Json
 from tailrace.gateway.config import GatewayOptions
 from tailrace.gateway.files.upload import receive_file
 from tailrace.gateway.paging import list_page
+from tailrace.gateway.response import json_response
 from tailrace.safe_text import excerpt
 from tailrace.storage.files import PART_BYTES, FileRecord, Files
 from tailrace.storage.objects import off_loop
@@ -26,7 +27,7 @@ class FileRoutes:
     options: GatewayOptions
 
     async def upload(self, request: Request, tenant: str | None) -> Response:
-        return JSONResponse(_file_object(await receive_file(request, tenant, self.files, self.options)))
+        return json_response(_file_object(await receive_file(request, tenant, self.files, self.options)))
 
     async def list(self, request: Request, tenant: str | None) -> Response:
         query = request.query_params
@@ -37,10 +38,10 @@ class FileRoutes:
             return _file_object(record) if record and is_wanted else None
 
         page = await list_page(self.files, tenant, query, show, default_limit=_MAX_PAGE, max_limit=_MAX_PAGE)
-        return JSONResponse(page)
+        return json_response(page)
 
     async def retrieve(self, request: Request, tenant: str | None) -> Response:
-        return JSONResponse(_file_object(await self._find(request, tenant)))
+        return json_response(_file_object(await self._find(request, tenant)))
 
     async def content(self, request: Request, tenant: str | None) -> Response:
         record = await self._find(request, tenant)
@@ -63,7 +64,7 @@ class FileRoutes:
     async def delete(self, request: Request, tenant: str | None) -> Response:
         record = await self._find(request, tenant)
         await off_loop(self.files.delete, tenant, record.id)
-        return JSONResponse({"id": record.id, "object": "file", "deleted": True})
+        return json_response({"id": record.id, "object": "file", "deleted": True})
 
     async def _find(self, request: Request, tenant: str | None) -> FileRecord:
         if record := await off_loop(self.files.find, tenant, id := request.path_params["id"]):
