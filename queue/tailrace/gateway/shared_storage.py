@@ -1,4 +1,4 @@
-"""The gateway's storage: where it is, whether it works and is the other gateways', and its sweep."""
+"""The storage that gateways share: where it is, whether it is usable, its sweep, and leases on its work."""
 
 import asyncio
 import os
@@ -6,7 +6,7 @@ import random
 import re
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import structlog
 from tailrace.gateway.config import GatewayOptions
 from tailrace.gateway.queues import Queues
 from tailrace.gateway.response import log_hidden_cause
-from tailrace.redis_io.leases import hold_lease, storage_key
+from tailrace.redis_io.scripts import Script
 from tailrace.redis_io.url import redact
 from tailrace.storage.collection import Collection
 from tailrace.storage.objects import StorageError, Versioned, off_loop, storage_at
@@ -23,6 +23,7 @@ from tailrace.wire.errors import RequestError, TailraceError
 
 log = structlog.get_logger()
 
+_LEASE = Script("gateway/lease.lua")
 _SWEEP_SECONDS = 600
 # A sweep lists every item, so the pause after one is at least this many times as long as it took.
 _PAUSE_AFTER_SWEEP = 100
@@ -70,6 +71,34 @@ class SharedStorage:
         if not await self.is_usable():
             raise storage_refusal(self._refusal or "storage_unavailable")
 
+    async def hold_lease(self, key: str, holder: str, seconds: float, may_take: bool = True) -> str | None:
+        """Take or renew the lease, or end it with 0 seconds, unless another has it. Returns its holder."""
+        milliseconds = round(seconds * 1000)
+        command = _LEASE.command(lease=key, holder=holder, milliseconds=milliseconds, may_take=may_take)
+        current: bytes | None = await self._queues.link.execute(*command)
+        return None if current is None else current.decode(errors="replace")
+
+    async def keep_polling(
+        self, look: Callable[[], Awaitable[None]], warning: str, wake: asyncio.Event | None = None
+    ) -> None:
+        """Call `look` at every poll while the storage is usable, and sooner if `wake` is set.
+
+        A failure is logged as `warning`, once for as long as its cause stays the same.
+        """
+        wake, last_cause = wake or asyncio.Event(), None
+        while True:
+            wake.clear()
+            try:
+                if await self.is_usable():
+                    await look()
+                last_cause = None
+            except TailraceError as error:
+                if str(error) != last_cause:
+                    log.warning(warning, cause=(last_cause := str(error)))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._options.poll_seconds):
+                    await wake.wait()
+
     async def keep_checking(self) -> None:
         while True:
             refusal, cause = await self._find_problem()
@@ -101,13 +130,13 @@ class SharedStorage:
         try:
             self._id = await off_loop(self._identify)
         except StorageError as error:
-            if self._id and self._agrees:  # Otherwise a stray gateway's storage would become the queue's.
+            if self._id and self._agrees:  # The lease is kept, or another storage would become the queue's.
                 with suppress(TailraceError):
                     await self._compare(self._id)
             return "storage_unavailable", str(error)
         try:
             self._agrees = await self._compare(self._id)
-        except TailraceError as error:  # The last verdict stands while Redis is away.
+        except TailraceError as error:  # The last comparison stands while Redis is away.
             if self._agrees is None:
                 return "storage_unavailable", f"cannot compare it with the other gateways': {error}"
         if self._agrees:
@@ -126,9 +155,9 @@ class SharedStorage:
         # A gateway that has lost lets the others go first when Redis comes back empty.
         may_take = time.monotonic() - self._rival_seen_at > seconds
         # With one order for all, two gateways cannot each take a key that the other needs.
-        for key in sorted({storage_key(link.keys), *(storage_key(q.keys) for q in self._queues.known())}):
+        for key in sorted({link.keys.storage, *(q.keys.storage for q in self._queues.known())}):
             try:
-                holder = await hold_lease(link, key, id, seconds, may_take)
+                holder = await self.hold_lease(key, id, seconds, may_take)
             except TailraceError:
                 if self._agrees is False:
                     self._rival_seen_at = time.monotonic()

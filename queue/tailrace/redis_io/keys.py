@@ -86,6 +86,17 @@ class QueueKeys:
         """The owner of a gateway's durable stream, and the call that began it."""
         return f"{self.prefix}durable:{call_id}"
 
+    # Gateways agree by these three leases, and nothing is lost if Redis forgets one.
+    storage = _key("storage")  # Its holder is the id of the storage that the queue's gateways use.
+
+    def batch_lease(self, batch_id: str) -> str:
+        """Its holder is the gateway that runs the batch."""
+        return f"{self.prefix}batch_lease:{batch_id}"
+
+    def responses_lease(self, group: str) -> str:
+        """Its holder is the gateway that follows the group's background responses."""
+        return f"{self.prefix}responses_lease:{group}"
+
     # These two have their format's version in their names, so a gateway never reads another version.
     def rates(self, key_digest: str) -> str:
         """What an API key has used of its requests and tokens per minute."""

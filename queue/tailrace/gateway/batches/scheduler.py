@@ -24,7 +24,6 @@ from tailrace.gateway.shared_storage import SharedStorage
 from tailrace.gateway.webhooks import Webhooks
 from tailrace.processes import ChildProcess
 from tailrace.redis_io.keys import QueueKeys
-from tailrace.redis_io.leases import batch_lease_key, hold_lease
 from tailrace.redis_io.retry import Link, end_tasks
 from tailrace.redis_io.scripts import Script
 from tailrace.routing.routes import read_route
@@ -74,19 +73,8 @@ class Scheduler:
             raise RequestError("batches_not_allowed", problem)
 
     async def keep_scheduling(self) -> None:
-        last_cause = None
-        while self._options.max_running_batches:
-            self._wake.clear()
-            try:
-                if await self._shared.is_usable():
-                    await self._schedule()
-                last_cause = None
-            except TailraceError as error:
-                if str(error) != last_cause:
-                    log.warning("batches_not_scheduled", cause=(last_cause := str(error)))
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._options.poll_seconds):
-                    await self._wake.wait()
+        if self._options.max_running_batches:
+            await self._shared.keep_polling(self._schedule, "batches_not_scheduled", self._wake)
 
     async def aclose(self) -> None:
         """Ends the turns and their leases, so that other gateways can go on at once."""
@@ -248,10 +236,10 @@ class Scheduler:
                     return
 
     async def _hold(self, job: Job, seconds: float) -> bool:
-        return await hold_lease(self._link, self._lease_key(job), self._holder, seconds) == self._holder
+        return await self._shared.hold_lease(self._lease_key(job), self._holder, seconds) == self._holder
 
     def _lease_key(self, job: Job) -> str:
-        return batch_lease_key(self._keys(job.queue), job.id)
+        return self._keys(job.queue).batch_lease(job.id)
 
     def _keys(self, queue: str) -> QueueKeys:
         return QueueKeys(self._options.namespace, queue)

@@ -27,7 +27,6 @@ from tailrace.gateway.responses.records import Ending, Responses, Turn, outcome_
 from tailrace.gateway.shared_storage import SharedStorage
 from tailrace.gateway.webhooks import Webhooks
 from tailrace.redis_io.keys import QueueKeys
-from tailrace.redis_io.leases import hold_lease, responses_lease_key
 from tailrace.redis_io.retry import end_tasks
 from tailrace.routing.routes import read_route
 from tailrace.storage.objects import Versioned, off_loop
@@ -155,16 +154,7 @@ class Background:
         yield ending
 
     async def keep_adopting(self) -> None:
-        last_cause = None
-        while True:
-            try:
-                if await self._shared.is_usable():
-                    await self._adopt()
-                last_cause = None
-            except TailraceError as error:
-                if str(error) != last_cause:
-                    log.warning("responses_not_followed", cause=(last_cause := str(error)))
-            await asyncio.sleep(self._options.poll_seconds)
+        await self._shared.keep_polling(self._adopt, "responses_not_followed")
 
     async def aclose(self) -> None:
         """Ends the leases, so that other gateways can go on at once."""
@@ -186,8 +176,8 @@ class Background:
                     self._run(name)
 
     async def _hold(self, group: str, queue: str, seconds: float) -> bool:
-        key = responses_lease_key(QueueKeys(self._options.namespace, queue), group)
-        if is_ours := await hold_lease(self._queues.link, key, self._holder, seconds) == self._holder:
+        key = QueueKeys(self._options.namespace, queue).responses_lease(group)
+        if is_ours := await self._shared.hold_lease(key, self._holder, seconds) == self._holder:
             self._held.add((group, queue))
         return is_ours
 
