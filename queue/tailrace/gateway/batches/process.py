@@ -28,7 +28,7 @@ from tailrace.batch.revision import ModelChangedError, RevisionPin
 from tailrace.batch.runner import Runner
 from tailrace.batch.submission import GROUP_SIZE, BatchQueue
 from tailrace.gateway.batches.journal import FencedError, Journal
-from tailrace.gateway.batches.orders import Allowance, Assignment
+from tailrace.gateway.batches.messages import Allowance, Assignment
 from tailrace.gateway.batches.records import BatchError, Batches, Job, Outcome
 from tailrace.gateway.batches.results import Results
 from tailrace.gateway.batches.validation import valid_rows
@@ -234,10 +234,8 @@ def main() -> int:
         return 1
     assignment = msgspec.json.decode(first, type=Assignment)
     configure_logs(assignment.log_level)
-    batches, id = (
-        Batches(storage_at(assignment.storage, assignment.namespace)),
-        Path(assignment.job_path).name,
-    )
+    batches = Batches(storage_at(assignment.storage, assignment.namespace))
+    id = Path(assignment.job_path).name
     try:
         if job := batches.storage.load(assignment.job_path, Job):
             turn = _Turn(assignment, msgspec.json.decode(second, type=Allowance), batches, job)

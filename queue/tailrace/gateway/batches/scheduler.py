@@ -16,8 +16,8 @@ from typing import Any
 import msgspec
 import structlog
 
-from tailrace.gateway.batches.fairness import FairShare, line_of
-from tailrace.gateway.batches.orders import Allowance, Assignment
+from tailrace.gateway.batches.fairness import FairShare, lane_of
+from tailrace.gateway.batches.messages import Allowance, Assignment
 from tailrace.gateway.batches.records import CANCEL_SUFFIX, UNFINISHED, Batch, Batches, Job
 from tailrace.gateway.config import GatewayOptions
 from tailrace.gateway.shared_storage import SharedStorage
@@ -37,8 +37,8 @@ _CHILD = "tailrace.gateway.batches.process"
 _EXIT_POLL_SECONDS = 0.1
 _MAX_BACKOFF_SECONDS = 300
 _MIN_IN_FLIGHT = 16
-# A line's batches start in order, so only this many of its oldest can be running.
-_LOOKED_AT_PER_LINE = 256
+# A lane's batches start in order, so only this many of its oldest can be running.
+_LOOKED_AT_PER_LANE = 256
 
 
 @dataclass
@@ -142,10 +142,10 @@ class Scheduler:
         jobs, ending, lengths, now = [], set(), Counter[object](), time.time()
         for name, job in self._jobs.items():
             if job and (not served or job.queue in served):
-                lengths[line_of(job)] += 1
+                lengths[lane_of(job)] += 1
                 if job.problem or name in cancelled or job.expires_at <= now:
                     ending.add(job.id)
-                if job.id in ending or lengths[line_of(job)] <= _LOOKED_AT_PER_LINE:
+                if job.id in ending or lengths[lane_of(job)] <= _LOOKED_AT_PER_LANE:
                     jobs.append(job)
         return jobs, ending
 
@@ -245,7 +245,7 @@ class Scheduler:
         return QueueKeys(self._options.namespace, queue)
 
 
-def _tell(child: ChildProcess, order: Any) -> None:
+def _tell(child: ChildProcess, message: Any) -> None:
     assert child.stdin
     with suppress(BrokenPipeError):
-        child.stdin.write(msgspec.json.encode(order) + b"\n")
+        child.stdin.write(msgspec.json.encode(message) + b"\n")

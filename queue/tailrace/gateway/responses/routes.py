@@ -61,10 +61,8 @@ class ResponseRoutes:
             if call.is_stored:
                 await self._responses.quota.check(tenant, self._options.response_quota_bytes)
             earlier = await self._earlier_turns(tenant, call.previous_id)
-            history, items = (
-                [i for turn in earlier for i in turn.items],
-                await self._resolve(tenant, call.input),
-            )
+            history = [item for turn in earlier for item in turn.items]
+            items = await self._resolve(tenant, call.input)
             call.set_input(history + items)
             if call.image_urls:  # The items get the images themselves, so a stored turn needs no URL again.
                 await self._images.fetch(request, call.image_urls, dispatch)
