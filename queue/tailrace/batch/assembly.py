@@ -16,7 +16,6 @@ from typing import Any
 import msgspec
 
 from tailrace.batch.destination import Destination
-from tailrace.batch.extra import require
 from tailrace.batch.inputs.columns import TableReader
 from tailrace.batch.inputs.rows import InputOptions
 from tailrace.batch.inputs.sources import common_folder, find_sources
@@ -33,7 +32,7 @@ from tailrace.media.fetcher import MediaFetcher
 from tailrace.media.options import MediaOptions
 from tailrace.redis_io.keys import QueueKeys
 from tailrace.redis_io.retry import Link, end_tasks
-from tailrace.wire.errors import RedisAccessError, TailraceError
+from tailrace.wire.errors import RedisAccessError, TailraceError, require_tables_extra
 
 _RECONNECT_SECONDS = 60.0
 _DISCARD_SECONDS = 2.0
@@ -64,7 +63,7 @@ class Batch:
         if self.model is not None and find_spec("torch") is None:
             raise ModuleNotFoundError("a model needs Tailrace's worker extra", name="torch")
         if self.media.allowed_media_domains:
-            require("httpx2", "--allowed-media-domains")
+            require_tables_extra("httpx2", "--allowed-media-domains")
             MediaFetcher(self.media)  # A mistake in the list stops the batch before it has begun.
 
     def run_files(self, inputs: Sequence[str], output: str) -> Progress:

@@ -15,10 +15,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, Literal, cast
 
-from tailrace.batch.extra import require
 from tailrace.batch.output import START_OVER, manifest_path, replacing
 from tailrace.batch.stored_file import StoredFile, is_url
-from tailrace.wire.errors import TailraceError
+from tailrace.wire.errors import TailraceError, require_tables_extra
 
 OutputFormat = Literal["jsonl", "parquet", "csv", "tsv"]
 
@@ -54,7 +53,7 @@ class Destination:
                     f"{stem}.parquet or {stem}.csv"
                 )
         if self.is_table:
-            require("pyarrow", f"writing {place}")
+            require_tables_extra("pyarrow", f"writing {place}")
         if isinstance(place, StoredFile):
             if place.is_http or not place.key or place.key.endswith("/"):
                 raise TailraceError(

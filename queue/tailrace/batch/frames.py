@@ -17,7 +17,6 @@ from typing import Any, TypeVar
 import msgspec
 
 from tailrace.batch.assembly import Batch, storage_errors
-from tailrace.batch.extra import require
 from tailrace.batch.inputs.columns import TableReader
 from tailrace.batch.inputs.rows import InputOptions, Row
 from tailrace.batch.load import Loaded, load_rows
@@ -28,7 +27,7 @@ from tailrace.batch.structured_outputs import as_schema, read_schema
 from tailrace.media.options import DEFAULT_MEDIA_OPTIONS, MediaOptions
 from tailrace.redis_io.keys import DEFAULT_NAMESPACE, DEFAULT_QUEUE, QueueKeys
 from tailrace.redis_io.url import DEFAULT_URL
-from tailrace.wire.errors import TailraceError, check_option
+from tailrace.wire.errors import TailraceError, check_option, require_tables_extra
 from tailrace.wire.messages import StructuredOutputs
 from tailrace.wire.token_scores import Aggregation
 
@@ -81,7 +80,7 @@ def run_batch(
     fails has its cause in the column `error`. With `journal`, the path of a file, a call that was interrupted
     goes on when it is repeated.
     """
-    require("pyarrow", "run_batch")
+    require_tables_extra("pyarrow", "run_batch")
     if url is not None and model is not None:
         raise TailraceError("`model` starts a Redis of its own: give either it or `url`")
     if retry_failed and journal is None:

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
-from tailrace.batch.extra import require
 from tailrace.storage.urls import BUCKET_SCHEMES, cause_of, without_secrets
-from tailrace.wire.errors import TailraceError
+from tailrace.wire.errors import TailraceError, require_tables_extra
 
 _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+]+)://(?P<bucket>[^/]*)/?(?P<key>.*)", re.DOTALL)
 _PART_BYTES = 2**23
@@ -23,7 +22,7 @@ class StoredFile:
     """One object, or the prefix or pattern of several. Over HTTP, the whole URL names one object."""
 
     def __init__(self, url: str, store: Any = None) -> None:
-        require("obstore", "a storage URL")
+        require_tables_extra("obstore", "a storage URL")
         from obstore.store import HTTPStore, from_url
 
         match = _URL.fullmatch(url)

@@ -1,6 +1,7 @@
 """The errors that Tailrace raises on purpose."""
 
 import math
+from importlib.util import find_spec
 from typing import Literal
 
 ErrorCode = Literal[
@@ -54,3 +55,11 @@ def check_option(name: str, value: float, lowest: float, highest: float = math.i
     if not lowest <= value <= highest:
         bounds = f"at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
         raise TailraceError(f"--{name.replace('_', '-')} must be {bounds}, not {value}")
+
+
+def require_tables_extra(module: str, purpose: str) -> None:
+    if find_spec(module) is None:
+        raise TailraceError(
+            f"{purpose} needs Tailrace's tables extra (no module '{module}'): install Tailrace again with "
+            '[tables] added, as pip install ".[tables]" does in a clone'
+        )

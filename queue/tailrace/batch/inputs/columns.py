@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tailrace.api.endpoints import CHAT_PATH
-from tailrace.batch.extra import require
 from tailrace.batch.inputs.cells import as_text, find_column
 from tailrace.batch.inputs.rows import InputOptions, Row, prompt_row
 from tailrace.safe_text import excerpt
-from tailrace.wire.errors import RequestError, TailraceError
+from tailrace.wire.errors import RequestError, TailraceError, require_tables_extra
 
 if TYPE_CHECKING:
     from tailrace.batch.inputs.template import Template
@@ -52,7 +51,7 @@ class TableReader:
         self._note, self._notes = note, set[str]()
         self.template: Template | None = None
         if options.template is not None:
-            require("jinja2", "--template")
+            require_tables_extra("jinja2", "--template")
             from tailrace.batch.inputs import template
 
             self.template = template.Template(options.template, note)

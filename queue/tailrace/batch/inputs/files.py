@@ -11,13 +11,12 @@ from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tailrace.batch.extra import require
 from tailrace.batch.inputs.columns import TableReader
 from tailrace.batch.inputs.csv_rows import csv_rows, is_header
 from tailrace.batch.inputs.json_rows import json_items, record_rows, request_rows
 from tailrace.batch.inputs.lines import Line, is_blank, read_lines
 from tailrace.batch.inputs.rows import FileFormat, InputOptions, Row
-from tailrace.wire.errors import TailraceError
+from tailrace.wire.errors import TailraceError, require_tables_extra
 
 _FORMATS: dict[str, FileFormat] = {
     ".jsonl": "jsonl",
@@ -75,7 +74,7 @@ def _rows(file: BinaryIO, name: Path, reader: TableReader, partitions: Mapping[s
     seen = "parquet" if _begins_with(file, _PARQUET_START) else None
     if (options.format or seen or named_format(name)) == "parquet":
         _check_options(options, "parquet")
-        require("pyarrow", "Parquet")
+        require_tables_extra("pyarrow", "Parquet")
         from tailrace.batch.inputs.arrow_rows import parquet_rows
 
         return parquet_rows(file, reader, partitions)
