@@ -34,6 +34,7 @@ def draft_options(config: EngineConfig, usual_kv_cache_tokens: int) -> EngineCon
         **{name: getattr(config, name) for name in _SHARED_OPTIONS},
         kv_cache_tokens=config.draft_kv_cache_tokens or usual_kv_cache_tokens,
         preemption="recompute",
+        language_model_only=True,  # A draft model is given only tokens.
     )
 
 

@@ -48,7 +48,13 @@ def start_head(checkpoint: Checkpoint, eagle3: Checkpoint | None, config: Engine
     load_head = _head_loader(checkpoint, eagle3, options, option)
 
     def load(folder: Path, kernels: Kernels, max_positions: int | None) -> TargetWithStates:
-        target = load_model(folder, kernels, max_positions, trust_remote_code=config.trust_remote_code)
+        target = load_model(
+            folder,
+            kernels,
+            max_positions,
+            trust_remote_code=config.trust_remote_code,
+            text_only=config.language_model_only,
+        )
         assert isinstance(target, Decoder)
         if not target.generates:
             raise TailraceError(f"{option} needs a model that generates text, and this one has no LM head")

@@ -1,6 +1,7 @@
-"""A tower that overflows, or that cannot be served."""
+"""A tower that overflows, that cannot be served, or that no request would use."""
 
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from tailrace.wire.errors import TailraceError
 from tailrace_engine.models.registry import load_model
 from tailrace_kernels import load_kernels
 from tests.support.engines import Rig, ask
+from tests.support.heads import add_mtp
 from tests.support.models import edit_weights
 
 
@@ -37,3 +39,17 @@ def test_a_tower_that_cannot_be_read_names_the_option_that_serves_text(qwen_vl, 
     with pytest.raises(TailraceError, match=r"lacks visual\.merger\.ln_q.*--language-model-only"):
         rig.core()
     assert rig.one(ask("Paris", max_tokens=2), rig.core(language_model_only=True)).outputs[0].token_ids
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("drafts", ["MTP", "draft model"])
+def test_speculation_reads_no_tower_that_it_will_not_use(qwen_vl, tmp_path, drafts):
+    if drafts == "MTP":
+        folder = add_mtp(shutil.copytree(qwen_vl("qwen3_5"), tmp_path / "copy"))
+        options = {"mtp_speculation": True}
+    else:
+        folder = qwen_vl("qwen2_5_vl")
+        options = {"draft_model": str(folder)}
+    with mock.patch("tailrace_engine.models.qwen_vision.QwenTower.__init__", side_effect=AssertionError):
+        core = Rig(str(folder)).core(language_model_only=True, draft_kv_cache_tokens=256, **options)
+    assert core.info.generates
