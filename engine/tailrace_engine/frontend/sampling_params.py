@@ -290,9 +290,10 @@ def _check_tokens(sampling: Sampling, info: CoreInfo) -> None:
 
 
 def _check_combinations(sampling: Sampling, beams_take: Collection[str]) -> None:
-    if sampling.truncate_prompt_tokens is not None:
+    # A decoder's prompt that -1 would cut leaves no room for an output, and is refused as too long.
+    if sampling.truncate_prompt_tokens not in (None, -1):
         raise unsupported(
-            "sampling.truncate_prompt_tokens is served only for T5 and BART: shorten the prompt"
+            "a length in sampling.truncate_prompt_tokens is served only for T5 and BART: shorten the prompt"
         )
     name = "beam_width" if sampling.beam_width else "best_of"
     if (samples := getattr(sampling, name)) and sampling.n and samples < sampling.n:

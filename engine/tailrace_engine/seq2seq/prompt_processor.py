@@ -33,7 +33,8 @@ class SourceProcessor(PromptProcessor):
             except RequestError as error:
                 if error.code != "too_large":
                     raise
-                raise too_large(f"{error.message}: shorten it, or set truncate_prompt_tokens") from None
+                advice = "shorten it, or set truncate_prompt_tokens, or give a command --truncate"
+                raise too_large(f"{error.message}: {advice}") from None
         if length != -1 and length <= (special := len(self._opening + self._closing)):
             raise invalid(
                 f"sampling.truncate_prompt_tokens is {length}, which leaves no room beside {special} special "

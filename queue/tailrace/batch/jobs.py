@@ -130,8 +130,10 @@ class Translator:
         body = {name: value for name, value in body.items() if name not in _STREAMING_FIELDS}
         defaults = {"model": ""} | self.options.sampling_defaults | self.options.pooling_defaults
         call = parse_call(url, body, defaults)
-        if body.get("response_format") is None:
-            for request in call.main_requests:
+        for request in call.main_requests:
+            if request.sampling:
+                _fill_in(request.sampling, self.options.truncation)
+            if body.get("response_format") is None:
                 self._apply_schema(request)
         return call
 
@@ -142,7 +144,7 @@ class Translator:
         request.output = "final"
         if request.task in (None, "generate") and request.inputs is None and request.query is None:
             request.sampling = request.sampling or Sampling()
-            _fill_in(request.sampling, self.options.sampling_defaults)
+            _fill_in(request.sampling, self.options.sampling_defaults | self.options.truncation)
             self._apply_schema(request)
         else:
             request.pooling = request.pooling or Pooling()

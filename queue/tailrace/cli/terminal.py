@@ -41,10 +41,13 @@ class PromptOptions:
     """0 is greedy."""
     seed: int | None = None
     """Makes sampling repeatable."""
+    truncate: Switch = False
+    """Cut a prompt that is too long for T5 or BART."""
 
     def request(self, prompt: str | None, body: str | None = None) -> Request:
         request = _read_request(prompt, self.system, self.raw, body)
         sampling = {"max_tokens": self.max_tokens, "temperature": self.temperature, "seed": self.seed}
+        sampling["truncate_prompt_tokens"] = -1 if self.truncate else None
         if given := {name: value for name, value in sampling.items() if value is not None}:
             request.sampling = msgspec.structs.replace(request.sampling or Sampling(), **given)
         return request

@@ -204,3 +204,6 @@ def test_a_decoder_takes_the_new_options_of_a_search_and_keeps_its_defaults(rig,
     assert (params.max_tokens, params.temperature) == (16, 1)
     with pytest.raises(RequestError, match="truncate_prompt_tokens"):
         work_for(rig, request_for("a", truncate_prompt_tokens=5))
+    assert work_for(rig, request_for(prompt, truncate_prompt_tokens=-1)).prompt_token_ids == prompt
+    with pytest.raises(RequestError, match="too long"):
+        work_for(rig, request_for([5] * 2000, truncate_prompt_tokens=-1))

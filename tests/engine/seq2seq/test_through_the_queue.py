@@ -100,6 +100,15 @@ def test_the_gateway_and_a_batch_give_the_models_own_summary(served, redis_url, 
             main(
                 ["batch", str(tmp_path / "in.jsonl"), "-o", str(tmp_path / "out.jsonl"), "--redis", redis_url]
             )
+
+        (tmp_path / "in.csv").write_text(f"prompt\n{PROMPT * 50}\n")
+        table = ["batch", str(tmp_path / "in.csv"), "-o", str(tmp_path / "long.jsonl"), "--redis", redis_url]
+        cut = rig.one(request_for(PROMPT * 50, truncate_prompt_tokens=-1)).text
+        for flags, status, text in ([], "1", "--truncate"), (["--retry-failed", "--truncate"], "0", cut):
+            with pytest.raises(SystemExit, match=status):
+                main(table + flags)
+            [row] = read_output(tmp_path / "long.jsonl")
+            assert json.dumps(text)[1:-1] in json.dumps(row)
     written = read_output(tmp_path / "out.jsonl")
     assert len(written) == len(rows)
     assert all(json.dumps(expected.text) in json.dumps(row) for row in written)

@@ -49,6 +49,11 @@ async def test_submit_takes_options_from_flags_and_the_environment(tailrace, red
     assert decode_request(fields, {}) == Request(messages=messages, sampling=Sampling(max_tokens=7, seed=2))
 
 
+async def test_submit_can_ask_for_a_long_prompt_to_be_cut(tailrace, redis_client):
+    assert tailrace("submit", "Hi", "--truncate")[0] == 0
+    assert decode_request(await only_entry(redis_client), {}).sampling == Sampling(truncate_prompt_tokens=-1)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     ("arguments", "text"), [(["--raw", "-"], "é\r\nb"), (["--body", "-"], '{"prompt": "é\\nb"}\r\n')]

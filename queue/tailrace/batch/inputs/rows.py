@@ -46,7 +46,7 @@ class InputOptions:
     dimensions: int | None = None
     """Of the embeddings, for rows that do not set it."""
     truncate: Annotated[bool, Parameter(negative="")] = False
-    """Cut a text to embed or classify that is too long for the model, in rows that do not say."""
+    """Cut a text that is too long to embed or classify, or for T5 or BART, in rows that do not say."""
     max_tokens: int | None = None
     """For rows that do not set it. Unset is no limit, but 16 for --raw and /v1/completions."""
     temperature: float | None = None
@@ -89,6 +89,11 @@ class InputOptions:
     @property
     def sampling_defaults(self) -> dict[str, Any]:
         return {"max_tokens": self.max_tokens, "temperature": self.temperature, "seed": self.seed}
+
+    @property
+    def truncation(self) -> dict[str, Any]:
+        """For a row that generates. To a pooling endpoint, this field would override a row's `truncate`."""
+        return {"truncate_prompt_tokens": -1 if self.truncate else None}
 
     @property
     def pooling_defaults(self) -> dict[str, Any]:
