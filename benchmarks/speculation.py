@@ -49,11 +49,12 @@ def benchmark(
     """
     if unknown := set(cases) - set(CASES):
         raise TailraceError(f"--cases must be among {', '.join(CASES)}, not {', '.join(sorted(unknown))}")
-    subject = Engine(dataclasses.replace(engine, ngram_speculation=engine.draft_model is None))
+    proposer = engine.draft_model or ("its MTP layer" if engine.mtp_speculation else None)
+    subject = Engine(dataclasses.replace(engine, ngram_speculation=proposer is None))
     plain, drafting = None, subject._core.plugins[0]
     assert isinstance(drafting, Speculator)
     gc.freeze()  # The worker does this too.
-    print(f"{engine.model} with {engine.draft_model or 'n-grams'} on {describe_machine()}")
+    print(f"{engine.model} with {proposer or 'n-grams'} on {describe_machine()}")
     for side in plain, drafting:
         timed(subject, side, [Request(prompt="Warm up, " * 8, sampling=Sampling(max_tokens=8))])
 

@@ -6,7 +6,6 @@ from collections import Counter, deque
 
 from tailrace_engine.core.sequence import Sequence, Status
 from tailrace_engine.kv_cache.manager import KVCacheManager, Prefix
-from tailrace_engine.kv_cache.specs import CrossAttentionSpec
 from tailrace_engine.messages import CoreInfo
 from tailrace_engine.step_plan import NewRow, Span, StepPlan
 
@@ -26,9 +25,6 @@ class Scheduler:
         self.max_samples = min(info.max_step_tokens, max(info.max_seqs, 1 + max_drafts))
         self._info, self._block_size, self._prefix_caching = info, info.block_size, prefix_caching
         self._max_tokens = info.max_step_tokens - info.overrun_tokens
-        self._has_text_encoder = any(
-            isinstance(s, CrossAttentionSpec) and not s.is_padded for s in info.kv_specs
-        )
         self._free_rows = list(reversed(range(info.max_seqs)))
         self._ids = itertools.count()
         self._displaced: set[int] = set()
@@ -100,7 +96,7 @@ class Scheduler:
             rows -= sum([s.num_pending_forks for s in self.running + self.waiting])
         if rows <= 0:
             return 0, 0
-        waiting = sum([s.num_tokens - (s.num_forked_tokens if s.fork_parent else 0) for s in self.waiting])
+        waiting = sum([s.num_own_tokens for s in self.waiting])
         waiting -= self.kv.num_shared_waiting_tokens()
         prefilling = sum(
             [
@@ -109,10 +105,7 @@ class Scheduler:
                 if s.num_computed_tokens < s.prompt_length
             ]
         )
-        free = (self.kv.num_free_blocks - len(self.running)) * self._block_size  # Each keeps a block to grow.
-        if self._has_text_encoder:  # A prompt takes cross-attention blocks, once for all its sequences.
-            sources = {s.request.key: s.request.source_length for s in self.waiting if not s.fork_parent}
-            free, waiting = self.kv.cross.num_free * self._block_size, waiting + sum(sources.values())
+        free = self.kv.num_free_prompt_tokens(spare=len(self.running))
         backlog = _STEPS_OF_BACKLOG * self._max_tokens - prefilling
         return rows, max(0, min(free, backlog) - waiting)
 
@@ -208,7 +201,7 @@ class Scheduler:
                 self.kv.append_slots(tables, span.row, span.start, end, spare=len(self.running))
             count = min(len(drafts), tables.capacity - first)
             if tables.state and span.state:
-                count = self.kv.plan_draft_states(tables.state, span.state, count)
+                count = self.kv.plan_draft_states(tables.state, span.state, count, len(self.running))
             drafts = sequence.scheduled_drafts = drafts[:count]
             plan.new_tokens += [(span.row, position, token) for position, token in enumerate(drafts, first)]
             span.count, span.num_drafts = 1 + len(drafts), len(drafts)
@@ -399,8 +392,7 @@ class Scheduler:
 
     def _sources_fit(self, waiting: list[Sequence], running: list[Sequence]) -> bool:
         """Whether the cross-attention blocks can hold all these sequences' prompts at once."""
-        sources = (sequence.request.encoder_input for sequence in itertools.chain(waiting, running))
-        return not self._has_text_encoder or self.kv.cross.can_hold(filter(None, sources))
+        return self.kv.can_hold(s.request.encoder_input for s in itertools.chain(waiting, running))
 
     def _note_overtaken(self) -> None:
         """Report the waiting requests whose place a higher priority has taken, so they can be handed back.

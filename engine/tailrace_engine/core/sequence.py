@@ -74,6 +74,13 @@ class Sequence:
         return len(self.token_ids) + self.num_unread_tokens
 
     @property
+    def num_own_tokens(self) -> int:
+        """Those that it will not get from a fork's parent, with any that go to an encoder."""
+        if self.fork_parent:
+            return self.num_tokens - self.num_forked_tokens
+        return self.num_tokens + self.request.source_length
+
+    @property
     def num_reusable_tokens(self) -> int:
         """How many leading tokens may come from a cache. The last never does, as its logits are needed."""
         limits = self.num_tokens - 1, self.prompt_logprobs_from, self.states_from

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -78,11 +78,12 @@ class KVCacheManager:
         self.on_cached: Callable[[bytes], None] | None = None
         self.pools: dict[int, BlockPool] = {}  # the self-attention groups, whose blocks follow positions
         self.cross = CrossAttentionPool(0, self.block_size, 0)
-        self.states = StatePool(0)
+        self.states, self._encodes_prompts = StatePool(0), False
         for group, spec in enumerate(shape.specs):
             size = shape.group_blocks(group)
             if isinstance(spec, CrossAttentionSpec):
                 self.cross = CrossAttentionPool(size, self.block_size, spec.positions)
+                self._encodes_prompts = not spec.is_padded  # Padded inputs have blocks for every row.
             elif isinstance(spec, RecurrentSpec):
                 self.states = StatePool(size)
             elif isinstance(spec, SlidingWindowSpec):
@@ -102,6 +103,15 @@ class KVCacheManager:
     @property
     def num_free_blocks(self) -> int:
         return self.pools[self._main].num_free
+
+    def num_free_prompt_tokens(self, spare: int) -> int:
+        """How many tokens of new prompts would fit, if outputs keep `spare` blocks to grow into."""
+        blocks = self.cross.num_free if self._encodes_prompts else self.num_free_blocks - spare
+        return blocks * self.block_size
+
+    def can_hold(self, sources: Iterable[Source | None]) -> bool:
+        """Whether the encoder inputs of some sequences fit together, if no other is in use."""
+        return not self._encodes_prompts or self.cross.can_hold(filter(None, sources))
 
     def num_held_blocks(self, tables: BlockTables) -> int:
         return len(tables.blocks[self._main]) - self.pools[self._main].first_block(tables.start)
@@ -245,9 +255,14 @@ class KVCacheManager:
                 targets[position] = self.states.snapshot_later(state, key, series)
         return StateSlots(self.states.advance(state, end), targets | {end: state.slot})
 
-    def plan_draft_states(self, state: SequenceState, slots: StateSlots, count: int) -> int:
-        """Give each of up to `count` draft tokens a slot for the state after it. Returns how many got one."""
-        state.draft_slots = self.states.acquire([], min(count, self.states.num_free))
+    def plan_draft_states(self, state: SequenceState, slots: StateSlots, count: int, num_running: int) -> int:
+        """Give each of up to `count` draft tokens a slot for the state after it. Returns how many got one.
+
+        Drafts leave each running sequence the snapshots of its prompt and its output, which save more time.
+        """
+        state.draft_slots = self.states.acquire(
+            [], max(0, min(count, self.states.num_free - 2 * num_running))
+        )
         slots.targets.update(enumerate(state.draft_slots, state.position + 1))
         return len(state.draft_slots)
 

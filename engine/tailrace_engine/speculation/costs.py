@@ -72,7 +72,9 @@ def _time_step(runner: Runner, tokens: int, context: int = 0) -> float:
     length = max(1, min(max(tokens, context), info.context_limit - 1))
     token_ids = [position % info.vocabulary_size for position in range(length)]
     row = NewRow(0, token_ids, {}, length, SamplingParams(max_tokens=1))
-    spans = [Span(0, (length - tokens + place) % length, 1, samples=True) for place in range(tokens)]
+    spans = [
+        Span(0, (length - tokens + place) % length, 1, length < info.context_limit) for place in range(tokens)
+    ]
     started = time.perf_counter()
     runner.launch(StepPlan(new_rows=[row], spans=spans))()
     return time.perf_counter() - started

@@ -58,7 +58,7 @@ def start_proposer(target: Checkpoint, config: EngineConfig) -> Proposer | None:
 def default_proposer(info: CoreInfo, config: EngineConfig) -> Proposer | None:
     """Back-off goes by timings, so it is the default only where the batch cannot change the output."""
     has_encoder = any(isinstance(spec, CrossAttentionSpec) for spec in info.kv_specs)
-    suits = info.device == "cpu" and info.batch_invariant and info.generates and not has_encoder
+    suits = info.kernels == "cpu" and info.batch_invariant and info.generates and not has_encoder
     return NgramProposer() if suits and config.ngram_speculation is None else None
 
 

@@ -3,7 +3,8 @@
 import pytest
 
 from tailrace_engine import Engine, EngineConfig
-from tests.support.engines import ask, content
+from tests.support.engines import Rig, ask, content
+from tests.support.families import save_family
 
 REPEATING = ask([7, 8, 9] * 5, allowed_token_ids=[7], max_tokens=40, logprobs=1)
 
@@ -25,3 +26,16 @@ def test_the_default_changes_no_bit(rig):
     core = rig.core(ngram_speculation=None)
     assert core.plugins
     assert list(map(content, rig.run(requests, core))) == list(map(content, rig.run(requests)))
+
+
+@pytest.mark.parametrize("limit", ["max_model_len", "max_step_tokens", "max_seqs"])
+def test_steps_can_be_timed_under_the_lowest_limits(rig, limit):
+    assert rig.core(ngram_speculation=None, **{limit: 1}).plugins
+
+
+def test_drafts_do_not_evict_the_snapshot_of_a_prompts_recurrent_state(tmp_path):
+    rig = Rig(str(save_family(tmp_path, "qwen3_5_text")))
+    core = rig.core(ngram_speculation=None, speculation_backoff=False, max_seqs=2, kv_cache_tokens=256)
+    request = ask(list(range(40, 90)), max_tokens=30, allowed_token_ids=[7])
+    assert [rig.one(request, core).usage.cached_tokens for _ in range(2)] == [0, 48]
+    assert core.load().accepted_tokens
