@@ -19,7 +19,7 @@ _ENCODER_MODEL_TYPES = ("bert", "roberta", "xlm-roberta", "camembert", "distilbe
 _WANTED_FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
 _WANTED_FILES += ["[0-9]_*/config.json", "[0-9]_*/model.safetensors"]  # sentence-transformers' modules
 _VOCABULARY_FILES = ["vocab.txt", "*.model", "*.tiktoken"]  # A tokenizer.json takes their place.
-_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # A checkpoint may lack any of these, so one that was merely not downloaded would change its output unnoticed.
 POOLING_FILES = ("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
 PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
@@ -63,7 +63,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
     @property
     def is_language_model(self) -> bool:
-        return self.architecture.endswith(_LANGUAGE_MODELS)
+        return self.architecture.endswith(LANGUAGE_MODELS)
 
     def confirm(self, *file_names: str) -> None:
         """Refuse to go on unless each file is either here or known not to exist."""

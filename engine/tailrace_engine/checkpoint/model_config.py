@@ -6,9 +6,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from tailrace.wire.errors import TailraceError
-from tailrace_engine.checkpoint.files import read_json
+from tailrace_engine.checkpoint.files import LANGUAGE_MODELS, read_json
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
+CountOrZero = Annotated[int, msgspec.Meta(ge=0)]
+Epsilon = Annotated[float, msgspec.Meta(ge=0)]
 Settings = dict[str, Any]
 
 _CLASSIFIER_TENSORS = {
@@ -26,7 +28,7 @@ def read_settings(folder: Path) -> Settings:
 def read_head(settings: Settings) -> Literal["language", "classifier"] | None:
     """What the checkpoint puts on top of its final hidden states."""
     match settings.get("architectures") or ["ForCausalLM"]:
-        case [str(name), *_] if name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
+        case [str(name), *_] if name.endswith(LANGUAGE_MODELS):
             return "language"
         case [str(name), *_] if name.endswith(tuple(_CLASSIFIER_TENSORS)):
             return "classifier"

@@ -26,6 +26,8 @@ GELUS: dict[str, Gelu] = {  # by transformers' names
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 
+QKV = "q_proj", "k_proj", "v_proj"
+
 Bias = bool | Sequence[bool]
 """Whether a layer has a bias, or whether each of its stacked modules has."""
 

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -14,6 +14,7 @@ from safetensors import SafetensorError, deserialize
 
 from tailrace.wire.errors import TailraceError
 from tailrace.wire.tensors import RawTensor
+from tailrace_engine.checkpoint.model_config import Count
 from tailrace_engine.lora.messages import Adapter, AdapterTarget
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -37,16 +38,15 @@ _PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nor
 
 Pair = dict[str, np.ndarray]  # a module's `A` and `B`
 T = TypeVar("T")
-Rank = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class PeftConfig(msgspec.Struct):
     """The options that decide what an adapter computes. A module is named by its path in transformers."""
 
-    r: Rank = 8
+    r: Count = 8
     lora_alpha: float = 8
     use_rslora: bool = False
-    rank_pattern: dict[str, Rank] = {}
+    rank_pattern: dict[str, Count] = {}
     alpha_pattern: dict[str, float] = {}
     target_modules: list[str] | str | None = None
     exclude_modules: list[str] | str = []

@@ -4,6 +4,7 @@ Each family restates transformers' defaults in a subclass, because creating one 
 enough to add about two seconds of CPU to a core's start.
 """
 
+from collections.abc import Sized
 from typing import Any, ClassVar, NamedTuple, Self, get_args
 
 import msgspec
@@ -102,6 +103,11 @@ def check_heads(heads: Heads) -> None:
         )
     if size % 2 or not size:
         raise ValueError(f"the head size is {size}, and it must be positive and even")
+
+
+def check_layer_types(layer_types: Sized | None, layers: int) -> None:
+    if layer_types is not None and len(layer_types) != layers:
+        raise ValueError(f"layer_types names {len(layer_types)} of {layers} layers")
 
 
 def require(settings: Settings, **supported: tuple[Any, ...]) -> None:

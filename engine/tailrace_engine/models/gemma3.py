@@ -1,29 +1,28 @@
 """Gemma 3: mostly windowed attention with normalized heads, and a norm before and after each sublayer."""
 
 from functools import cache
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace_engine.checkpoint.model_config import Count, Settings
+from tailrace_engine.checkpoint.model_config import Count, Epsilon, Settings
 from tailrace_engine.layers.attention import Attention
 from tailrace_engine.layers.context import ForwardContext
 from tailrace_engine.layers.embedding import embedding_scale
-from tailrace_engine.layers.linear import GELUS, GatedMLP, Heads, QKVParallelLinear, RowParallelLinear
+from tailrace_engine.layers.linear import GELUS, QKV, GatedMLP, Heads, QKVParallelLinear, RowParallelLinear
 from tailrace_engine.layers.loader import Loader
 from tailrace_engine.layers.norm import RMSNorm
 from tailrace_engine.layers.rotary import Positive, RopeParameters, RotaryEmbedding, read_rope_parameters
 from tailrace_engine.models.decoder import Decoder, DecoderLayer
-from tailrace_engine.models.decoder_config import DecoderConfig, require
+from tailrace_engine.models.decoder_config import DecoderConfig, check_layer_types, require
 from tailrace_kernels.interface import Activation, HeadNorms
 from tailrace_kernels.staging import upload
 
 LayerType = Literal["full_attention", "sliding_attention"]
 
-QKV = "q_proj", "k_proj", "v_proj"
 _VISION = "vision_tower", "multi_modal_projector", "embed_vision", "vision_embedder"
 _TOWERS = *_VISION, "audio_tower", "embed_audio"
 
@@ -42,7 +41,7 @@ class Gemma3Config(DecoderConfig, frozen=True, kw_only=True):
     tie_word_embeddings: bool = True
     rope_parameters: dict[LayerType, RopeParameters]
     hidden_activation: str = "gelu_pytorch_tanh"
-    rms_norm_eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-6
+    rms_norm_eps: Epsilon = 1e-6
     attention_bias: bool = False
     query_pre_attn_scalar: Positive = 256.0
     sliding_window: Count = 4096
@@ -69,8 +68,7 @@ class Gemma3Config(DecoderConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError(f"layer_types names {len(self.layer_types)} of {self.num_hidden_layers} layers")
+        check_layer_types(self.layer_types, self.num_hidden_layers)
 
     @property
     def activation(self) -> Activation:

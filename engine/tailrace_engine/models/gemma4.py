@@ -15,11 +15,11 @@ from tailrace_engine.layers.attention import Attention
 from tailrace_engine.layers.context import ForwardContext
 from tailrace_engine.layers.embedding import UnpackedEmbedding, embedding_scale
 from tailrace_engine.layers.experts import Experts, Router
-from tailrace_engine.layers.linear import GatedMLP, Heads, Linear, RowParallelLinear
+from tailrace_engine.layers.linear import QKV, GatedMLP, Heads, Linear, RowParallelLinear
 from tailrace_engine.layers.loader import Loader
 from tailrace_engine.layers.rotary import RotaryEmbedding
 from tailrace_engine.models.decoder import DecoderLayer
-from tailrace_engine.models.gemma3 import QKV, Gemma3
+from tailrace_engine.models.gemma3 import Gemma3
 from tailrace_engine.models.gemma4_config import Gemma4Config, Gemma4UnifiedConfig
 from tailrace_kernels.interface import HeadNorms
 from tailrace_kernels.interface.experts import Routing

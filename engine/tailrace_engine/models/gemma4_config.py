@@ -1,15 +1,13 @@
 """What a Gemma 4 config.json says of each layer."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
-from tailrace_engine.checkpoint.model_config import Count, Settings
+from tailrace_engine.checkpoint.model_config import Count, CountOrZero, Settings
 from tailrace_engine.layers.linear import Heads
 from tailrace_engine.models.decoder_config import SplitHeads, check_heads, require
 from tailrace_engine.models.gemma3 import Gemma3Config, LayerType
-
-Size = Annotated[int, msgspec.Meta(ge=0)]
 
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
 
@@ -30,14 +28,14 @@ class Gemma4Config(Gemma3Config, frozen=True, kw_only=True):
     global_head_dim: Count = 512
     num_global_key_value_heads: Count | None = None
     attention_k_eq_v: bool = False  # Full layers take their values from the keys' projection.
-    num_kv_shared_layers: Size = 0
+    num_kv_shared_layers: CountOrZero = 0
     use_double_wide_mlp: bool = False  # in the layers that share KV
-    vocab_size_per_layer_input: Size = 262144
-    hidden_size_per_layer_input: Size = 256
+    vocab_size_per_layer_input: CountOrZero = 262144
+    hidden_size_per_layer_input: CountOrZero = 256
     enable_moe_block: bool = False
-    num_experts: Size = 0
-    top_k_experts: Size = 0
-    moe_intermediate_size: Size = 0
+    num_experts: CountOrZero = 0
+    top_k_experts: CountOrZero = 0
+    moe_intermediate_size: CountOrZero = 0
 
     @classmethod
     def translate(cls, settings: Settings) -> Settings:

@@ -1,12 +1,10 @@
 """GPT-2: learned positions, and pre-norm layers of multi-head attention and a GELU MLP."""
 
 from dataclasses import replace
-from typing import Annotated
 
-import msgspec
 from torch import Tensor
 
-from tailrace_engine.checkpoint.model_config import Settings
+from tailrace_engine.checkpoint.model_config import Epsilon, Settings
 from tailrace_engine.layers.attention import Attention
 from tailrace_engine.layers.context import ForwardContext
 from tailrace_engine.layers.embedding import Embedding
@@ -20,7 +18,7 @@ from tailrace_engine.models.decoder_config import DecoderConfig, require
 class Gpt2Config(DecoderConfig, frozen=True, kw_only=True):
     mlp_matrices = 2
 
-    layer_norm_epsilon: Annotated[float, msgspec.Meta(ge=0)] = 1e-5
+    layer_norm_epsilon: Epsilon = 1e-5
     activation_function: str = "gelu_new"
 
     @classmethod

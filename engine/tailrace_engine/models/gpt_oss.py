@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 from torch import Tensor
 
-from tailrace_engine.checkpoint.model_config import Count, Settings
+from tailrace_engine.checkpoint.model_config import Count, Epsilon, Settings
 from tailrace_engine.checkpoint.tensor_reader import Shard
 from tailrace_engine.layers.experts import ExpertNames, MixtureOfExperts, Router
 from tailrace_engine.layers.loader import Loader
@@ -23,7 +23,7 @@ class GptOssConfig(MistralConfig, frozen=True, kw_only=True):
     num_hidden_layers: Count = 36
     num_attention_heads: Count = 64
     head_dim: Count | None = 64
-    rms_norm_eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-5
+    rms_norm_eps: Epsilon = 1e-5
     attention_bias: bool = True
     sliding_window: Count | None = 128
     num_local_experts: Count = 128

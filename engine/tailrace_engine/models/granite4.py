@@ -5,27 +5,18 @@ from typing import Literal
 
 from torch import Tensor
 
-from tailrace_engine.checkpoint.model_config import Count, Settings
+from tailrace_engine.checkpoint.model_config import Count, CountOrZero, Epsilon, Settings
 from tailrace_engine.layers.attention import Attention
 from tailrace_engine.layers.context import ForwardContext
 from tailrace_engine.layers.experts import USUAL_NAMES, ExpertNames, MixtureOfExperts, Router
-from tailrace_engine.layers.linear import GatedMLP, QKVParallelLinear, RowParallelLinear
+from tailrace_engine.layers.linear import QKV, GatedMLP, QKVParallelLinear, RowParallelLinear
 from tailrace_engine.layers.loader import Loader
 from tailrace_engine.layers.norm import RMSNorm
 from tailrace_engine.layers.recurrent.mamba2 import Mamba2, Mamba2Settings
 from tailrace_engine.layers.rotary import Positive, RopeParameters, RotaryEmbedding, read_rope_parameters
 from tailrace_engine.models.decoder import Decoder
 from tailrace_engine.models.decoder_config import require
-from tailrace_engine.models.hybrid import (
-    QKV,
-    AttentionMixer,
-    CountOrZero,
-    Epsilon,
-    HybridLayer,
-    MambaHybridConfig,
-    Mixer,
-    Taps,
-)
+from tailrace_engine.models.hybrid import AttentionMixer, HybridLayer, MambaHybridConfig, Mixer, Taps
 from tailrace_kernels.interface import Kernels
 from tailrace_kernels.interface.experts import Routing
 

@@ -13,13 +13,9 @@ from tailrace_engine.layers.context import ForwardContext
 from tailrace_engine.layers.linear import MLP, Linear
 from tailrace_engine.layers.norm import RMSNorm
 from tailrace_engine.layers.recurrent.mamba2 import Mamba2Settings
-from tailrace_engine.models.decoder_config import DecoderConfig, SplitHeads
+from tailrace_engine.models.decoder_config import DecoderConfig, SplitHeads, check_layer_types
 
-CountOrZero = Annotated[int, msgspec.Meta(ge=0)]
-Epsilon = Annotated[float, msgspec.Meta(ge=0)]
 Taps = Annotated[int, msgspec.Meta(ge=2)]
-
-QKV = "q_proj", "k_proj", "v_proj"
 
 _OLD_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
 _INFINITY = {"__float__": "Infinity"}
@@ -35,8 +31,7 @@ class HybridConfig(DecoderConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError(f"layer_types names {len(self.layer_types)} of {self.num_hidden_layers} layers")
+        check_layer_types(self.layer_types, self.num_hidden_layers)
         if "full_attention" not in self.layer_types:
             raise ValueError("layer_types has no attention layer, and a model needs at least one")
 

@@ -4,26 +4,17 @@ from typing import Any, Literal
 
 import msgspec
 
-from tailrace_engine.checkpoint.model_config import Count, Settings
+from tailrace_engine.checkpoint.model_config import Count, CountOrZero, Epsilon, Settings
 from tailrace_engine.layers.attention import Attention
 from tailrace_engine.layers.experts import ExpertNames, MixtureOfExperts, Router
-from tailrace_engine.layers.linear import MLP, GatedMLP, QKVParallelLinear, RowParallelLinear
+from tailrace_engine.layers.linear import MLP, QKV, GatedMLP, QKVParallelLinear, RowParallelLinear
 from tailrace_engine.layers.loader import Loader
 from tailrace_engine.layers.norm import RMSNorm
 from tailrace_engine.layers.recurrent.short_convolution import ShortConvolution
 from tailrace_engine.layers.rotary import Positive, RopeParameters, RotaryEmbedding, read_rope_parameters
 from tailrace_engine.models.decoder import Decoder
 from tailrace_engine.models.decoder_config import SplitHeads, require
-from tailrace_engine.models.hybrid import (
-    QKV,
-    AttentionMixer,
-    CountOrZero,
-    Epsilon,
-    HybridConfig,
-    HybridLayer,
-    Mixer,
-    Taps,
-)
+from tailrace_engine.models.hybrid import AttentionMixer, HybridConfig, HybridLayer, Mixer, Taps
 from tailrace_kernels.interface import HeadNorms
 from tailrace_kernels.interface.experts import Routing
 

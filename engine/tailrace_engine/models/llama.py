@@ -1,14 +1,13 @@
 """Llama: pre-norm layers of grouped-query attention with rotary positions, and a SwiGLU MLP."""
 
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
 from torch import Tensor
 
-from tailrace_engine.checkpoint.model_config import Settings
+from tailrace_engine.checkpoint.model_config import Epsilon, Settings
 from tailrace_engine.layers.attention import Attention
 from tailrace_engine.layers.context import ForwardContext
-from tailrace_engine.layers.linear import MLP, GatedMLP, QKVParallelLinear, RowParallelLinear
+from tailrace_engine.layers.linear import MLP, QKV, GatedMLP, QKVParallelLinear, RowParallelLinear
 from tailrace_engine.layers.loader import Loader
 from tailrace_engine.layers.norm import RMSNorm
 from tailrace_engine.layers.rotary import RopeParameters, RotaryEmbedding, read_rope_parameters
@@ -16,12 +15,10 @@ from tailrace_engine.models.decoder import Decoder
 from tailrace_engine.models.decoder_config import DecoderConfig, require
 from tailrace_kernels.interface import HeadNorms
 
-_QKV = "q_proj", "k_proj", "v_proj"
-
 
 class LlamaConfig(DecoderConfig, frozen=True, kw_only=True):
     rope_parameters: RopeParameters
-    rms_norm_eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-6
+    rms_norm_eps: Epsilon = 1e-6
     attention_bias: bool = False
     mlp_bias: bool = False
 
@@ -49,7 +46,7 @@ class LlamaLayer:
         self.attention_norm = RMSNorm(loader, "input_layernorm", hidden, config.rms_norm_eps)
         self.mlp_norm = RMSNorm(loader, "post_attention_layernorm", hidden, config.rms_norm_eps)
         head_norms, sinks = self.head_norms(self_attn, config), self.sinks(self_attn, config)
-        self.qkv = QKVParallelLinear(self_attn, _QKV, hidden, heads, config.qkv_bias)
+        self.qkv = QKVParallelLinear(self_attn, QKV, hidden, heads, config.qkv_bias)
         self.attention = Attention(self_attn, heads, rotary, config.window(number), head_norms, sinks=sinks)
         self.out = RowParallelLinear(self_attn, "o_proj", heads.width, hidden, config.attention_bias)
         self.mlp = self.build_mlp(loader, config, number)

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from tailrace_engine.checkpoint.model_config import Count
+from tailrace_engine.models.decoder_config import check_layer_types
 from tailrace_engine.models.llama import Llama, LlamaConfig
 
 
@@ -15,8 +16,7 @@ class MistralConfig(LlamaConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError(f"layer_types names {len(self.layer_types)} of {self.num_hidden_layers} layers")
+        check_layer_types(self.layer_types, self.num_hidden_layers)
         if "sliding_attention" in (self.layer_types or ()) and not self.sliding_window:
             raise ValueError("layer_types has sliding_attention, but no sliding_window is in use")
 

@@ -1,10 +1,6 @@
 """Mixtral: Mistral with a mixture of experts in the place of each MLP."""
 
-from typing import Annotated
-
-import msgspec
-
-from tailrace_engine.checkpoint.model_config import Count, Settings
+from tailrace_engine.checkpoint.model_config import Count, Epsilon, Settings
 from tailrace_engine.layers.experts import ExpertNames, MixtureOfExperts, Router
 from tailrace_engine.layers.loader import Loader
 from tailrace_engine.models.llama import Llama, LlamaLayer
@@ -13,7 +9,7 @@ from tailrace_kernels.interface.experts import Routing
 
 
 class MixtralConfig(MistralConfig, frozen=True, kw_only=True):
-    rms_norm_eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-5
+    rms_norm_eps: Epsilon = 1e-5
     sliding_window: Count | None = None
     num_local_experts: Count = 8
     num_experts_per_tok: Count = 2

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 from torch import Tensor
 
-from tailrace_engine.checkpoint.model_config import Count, Settings
+from tailrace_engine.checkpoint.model_config import Count, Epsilon, Settings
 from tailrace_engine.checkpoint.tensor_reader import Shard
 from tailrace_engine.checkpoint.weight_files import StoredMatrix
 from tailrace_engine.layers.attention import Attention
@@ -14,6 +14,7 @@ from tailrace_engine.layers.context import ForwardContext
 from tailrace_engine.layers.experts import ExpertNames, Experts, Router
 from tailrace_engine.layers.linear import (
     MLP,
+    QKV,
     ColumnParallelLinear,
     Linear,
     QKVParallelLinear,
@@ -24,7 +25,7 @@ from tailrace_engine.layers.norm import RMSNorm
 from tailrace_engine.layers.recurrent.mamba2 import Mamba2, Mamba2Settings
 from tailrace_engine.models.decoder import Decoder, DecoderLayer
 from tailrace_engine.models.decoder_config import require
-from tailrace_engine.models.hybrid import QKV, AttentionMixer, Epsilon, MambaHybridConfig, Mixer, Taps
+from tailrace_engine.models.hybrid import AttentionMixer, MambaHybridConfig, Mixer, Taps
 from tailrace_kernels.interface.experts import Routing
 
 _PATTERN = {"M": "linear_attention", "*": "full_attention", "-": "mlp", "E": "moe"}

@@ -1,10 +1,8 @@
 """Qwen2-MoE: Qwen2 with many small experts, beside a shared one that has a gate of its own."""
 
-from typing import Annotated
-
 import msgspec
 
-from tailrace_engine.checkpoint.model_config import Count, Settings
+from tailrace_engine.checkpoint.model_config import Count, CountOrZero, Settings
 from tailrace_engine.layers.experts import MixtureOfExperts, Router, SharedExpert
 from tailrace_engine.layers.linear import GatedMLP
 from tailrace_engine.layers.loader import Loader
@@ -18,7 +16,7 @@ class QwenMoeConfig(QwenConfig, frozen=True, kw_only=True):
 
     hidden_size: Count = 2048
     num_hidden_layers: Count = 24
-    num_experts: Annotated[int, msgspec.Meta(ge=0)] = 60
+    num_experts: CountOrZero = 60
     num_experts_per_tok: Count = 4
     moe_intermediate_size: Count = 1408
     norm_topk_prob: bool = False

@@ -6,13 +6,13 @@ import msgspec
 import torch
 from torch import Tensor
 
-from tailrace_engine.checkpoint.model_config import Count, Settings
+from tailrace_engine.checkpoint.model_config import Count, CountOrZero, Epsilon, Settings
 from tailrace_engine.checkpoint.tensor_reader import Shard
 from tailrace_engine.checkpoint.weight_files import StoredMatrix
 from tailrace_engine.layers.attention import Attention
 from tailrace_engine.layers.context import ForwardContext
 from tailrace_engine.layers.experts import MixtureOfExperts, Router, SharedExpert
-from tailrace_engine.layers.linear import MLP, GatedMLP, Heads, Linear, RowParallelLinear
+from tailrace_engine.layers.linear import MLP, QKV, GatedMLP, Heads, Linear, RowParallelLinear
 from tailrace_engine.layers.loader import Loader
 from tailrace_engine.layers.norm import RMSNorm
 from tailrace_engine.layers.recurrent.gated_delta_net import DeltaNetShape, GatedDeltaNet
@@ -20,15 +20,7 @@ from tailrace_engine.layers.recurrent.state import own_rows
 from tailrace_engine.layers.rotary import MRope, RopeParameters, RotaryEmbedding, read_rope_parameters
 from tailrace_engine.models.decoder import Decoder
 from tailrace_engine.models.decoder_config import SplitHeads, require
-from tailrace_engine.models.hybrid import (
-    QKV,
-    CountOrZero,
-    Epsilon,
-    HybridConfig,
-    HybridLayer,
-    Mixer,
-    Taps,
-)
+from tailrace_engine.models.hybrid import HybridConfig, HybridLayer, Mixer, Taps
 from tailrace_kernels.interface import HeadNorms
 from tailrace_kernels.interface.experts import Routing
 

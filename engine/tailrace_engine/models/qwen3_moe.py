@@ -1,10 +1,6 @@
 """Qwen3-MoE: Qwen3's attention, and Qwen2-MoE's experts without the shared one."""
 
-from typing import Annotated
-
-import msgspec
-
-from tailrace_engine.checkpoint.model_config import Count, Settings
+from tailrace_engine.checkpoint.model_config import Count, CountOrZero, Settings
 from tailrace_engine.models.llama import Llama
 from tailrace_engine.models.qwen2_moe import QwenMoeConfig, QwenMoeLayer
 from tailrace_engine.models.qwen3 import Qwen3Layer
@@ -13,7 +9,7 @@ from tailrace_engine.models.qwen3 import Qwen3Layer
 class Qwen3MoeConfig(QwenMoeConfig, frozen=True, kw_only=True):
     intermediate_size: Count = 6144
     num_key_value_heads: Count | None = 4
-    num_experts: Annotated[int, msgspec.Meta(ge=0)] = 128
+    num_experts: CountOrZero = 128
     num_experts_per_tok: Count = 8
     moe_intermediate_size: Count = 768
 

@@ -1,7 +1,6 @@
 """Qwen3-Next: Qwen3.5's mixture of experts, with each delta net's projections interleaved by key head."""
 
-from tailrace_engine.checkpoint.model_config import Count
-from tailrace_engine.models.hybrid import CountOrZero
+from tailrace_engine.checkpoint.model_config import Count, CountOrZero
 from tailrace_engine.models.qwen3_5 import Qwen3_5Moe, Qwen3_5MoeConfig
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tailrace.wire.errors import TailraceError
+from tailrace_engine.checkpoint.model_config import Count
 from tailrace_engine.checkpoint.quantization.fp4 import Mxfp4, Nvfp4
 from tailrace_engine.checkpoint.quantization.fp8 import ALL, Fp8, shard_units
 from tailrace_engine.checkpoint.quantization.grouped import (
@@ -21,7 +22,6 @@ from tailrace_engine.checkpoint.quantization.scheme import (
     INPUT_PARTS,
     Quantization,
     Scheme,
-    Size,
     StoredWeight,
 )
 from tailrace_engine.checkpoint.tensor_reader import Shard
@@ -97,7 +97,7 @@ class _Arguments(msgspec.Struct):
     strategy: str | None = None
     dynamic: bool | Literal["local"] = False
     group_size: int | None = None
-    block_structure: tuple[Size, Size] | None = None
+    block_structure: tuple[Count, Count] | None = None
     actorder: bool | str | None = None
 
     @property

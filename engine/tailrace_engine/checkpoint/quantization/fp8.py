@@ -7,13 +7,13 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 import torch
 
+from tailrace_engine.checkpoint.model_config import Count
 from tailrace_engine.checkpoint.quantization.grouped import regroup
 from tailrace_engine.checkpoint.quantization.scheme import (
     E4M3,
     EXPONENTS,
     FLOATS,
     Quantization,
-    Size,
     StoredWeight,
 )
 from tailrace_engine.checkpoint.tensor_reader import Shard
@@ -61,7 +61,7 @@ def shard_units(*schemes: Fp8) -> tuple[int, ...]:
 
 class _Settings(msgspec.Struct):
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
-    weight_block_size: tuple[Size, Size] | None = None
+    weight_block_size: tuple[Count, Count] | None = None
     fmt: Literal["e4m3"] = "e4m3"
     scale_fmt: Literal["float", "ue8m0"] | None = None  # Each tensor of scales says its own type.
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Annotated, NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
-import msgspec
 import torch
 from torch import Tensor
 
@@ -12,7 +11,6 @@ from tailrace.wire.errors import TailraceError
 from tailrace_engine.checkpoint.tensor_reader import Shard, StoredTensor, TensorReader
 from tailrace_kernels.quantization import Matrix
 
-Size = Annotated[int, msgspec.Meta(gt=0)]
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)  # A byte `e` stands for `2 ** (e - 127)`.
 E4M3 = torch.float8_e4m3fn

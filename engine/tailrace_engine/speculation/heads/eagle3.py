@@ -14,12 +14,17 @@ from tailrace.wire.errors import TailraceError
 from tailrace_engine.checkpoint.model_config import Count, Settings
 from tailrace_engine.layers.attention import Attention
 from tailrace_engine.layers.context import ForwardContext
-from tailrace_engine.layers.linear import ColumnParallelLinear, GatedMLP, QKVParallelLinear, RowParallelLinear
+from tailrace_engine.layers.linear import (
+    QKV,
+    ColumnParallelLinear,
+    GatedMLP,
+    QKVParallelLinear,
+    RowParallelLinear,
+)
 from tailrace_engine.layers.loader import Loader
 from tailrace_engine.layers.norm import RMSNorm
 from tailrace_engine.layers.rotary import MRope, RotaryEmbedding, read_rope_parameters
 from tailrace_engine.models.decoder_config import DecoderConfig, require
-from tailrace_engine.models.hybrid import QKV
 from tailrace_engine.models.llama import LlamaConfig
 from tailrace_engine.models.qwen3 import Qwen3Layer
 from tailrace_engine.speculation.heads.head import DraftHead, side_by_side
