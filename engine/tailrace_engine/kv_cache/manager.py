@@ -213,11 +213,8 @@ class KVCacheManager:
         old_start, tables.start = tables.start, max(tables.start, start - 1)
         needs = {}
         for group, pool in self.pools.items():
-            table, old, new = (
-                tables.blocks[group],
-                pool.first_block(old_start),
-                pool.first_block(tables.start),
-            )
+            table = tables.blocks[group]
+            old, new = pool.first_block(old_start), pool.first_block(tables.start)
             for index in range(old, new):  # The oldest goes first, so that it is evicted first.
                 pool.release([table[index]])
                 table[index] = NULL_BLOCK

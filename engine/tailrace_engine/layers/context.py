@@ -22,9 +22,7 @@ class ForwardContext:
     caches: Sequence[Tensor]  # each `[layers, blocks, ...]`
     batches: Sequence[RaggedBatch] = ()
     states: StateBatch | None = None
-    token_inputs: Sequence[
-        Tensor
-    ] = ()  # each `[tokens, ...]`, which a family's `embed` leaves for its layers
+    token_inputs: Sequence[Tensor] = ()  # each `[tokens, ...]`, left by a family's `embed` for its layers
     embeddings: list[tuple[int, Tensor]] = field(default_factory=list)  # first token, `[tokens, hidden]`
     bidirectional: list[range] = field(default_factory=list)  # runs of those tokens that see each other
     # M-RoPE sets these two. Each token's position plus its int32 delta is its row of the rotary table,

@@ -72,6 +72,5 @@ class Gpt2(Decoder):
 
     def embed(self, token_ids: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         """The positions' embeddings start the residual, so the first norm adds the two."""
-        return self.embed_tokens.forward(token_ids, context), self.positions.forward(
-            context.batches[0].positions
-        )
+        positions = context.batches[0].positions
+        return self.embed_tokens.forward(token_ids, context), self.positions.forward(positions)

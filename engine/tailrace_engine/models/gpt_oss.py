@@ -53,10 +53,8 @@ class GptOssLayer(LlamaLayer):
         # A softmax over the chosen logits equals one over all of them, renormalized.
         routing = Routing(config.num_experts_per_tok, logit_bias=loader.floats("router.bias", count))
         router = Router(loader, "router", hidden, count, routing)
-        activation, names = (
-            ClampedSwiglu(config.swiglu_alpha, config.swiglu_limit),
-            ExpertNames(interleaved=True),
-        )
+        activation = ClampedSwiglu(config.swiglu_alpha, config.swiglu_limit)
+        names = ExpertNames(interleaved=True)
         return MixtureOfExperts(loader, router, count, hidden, config.intermediate_size, activation, names)
 
 

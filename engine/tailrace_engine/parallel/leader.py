@@ -109,9 +109,8 @@ class GroupRunner:
         self.followers = followers = Followers(rendezvous)
         self.close = weakref.finalize(self, followers.close)
         self._adapters = AdapterCache(config.max_loras)
-        self._head_ranks = range(
-            1, shard.tp_size if shard.stages > 1 else 1
-        )  # the other ranks that run the LM head
+        # The other ranks that run the LM head.
+        self._head_ranks = range(1, shard.tp_size if shard.stages > 1 else 1)
         try:
             if not given:
                 followers.start_here(checkpoint, config)
@@ -198,9 +197,8 @@ class GroupRunner:
 def _check_rendezvous(rendezvous: Rendezvous, config: EngineConfig) -> None:
     if rendezvous.rank:
         raise TailraceError(f"this is torchrun's rank {rendezvous.rank}, which must run `tailrace worker`")
-    if (
-        first := first_gpu(config)
-    ) is not None and first + rendezvous.local_world_size > torch.cuda.device_count():
+    first = first_gpu(config)
+    if first is not None and first + rendezvous.local_world_size > torch.cuda.device_count():
         raise TailraceError(
             f"the {rendezvous.local_world_size} ranks on this host need a GPU each, from cuda:{first}, "
             f"but torch sees {torch.cuda.device_count()}"

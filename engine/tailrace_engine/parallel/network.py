@@ -187,10 +187,8 @@ class StageLink:
         copy = activations.clone(memory_format=torch.contiguous_format)
         with connected():
             self._sending.append(self._group.send([copy], 1, self._next_tag()))
-            if (
-                len(self._sending) > self._most_in_flight
-            ):  # The oldest one's step has ended, so this is no wait.
-                self._sending.popleft().wait()
+            if len(self._sending) > self._most_in_flight:
+                self._sending.popleft().wait()  # The oldest one's step has ended, so this is no wait.
 
     def receive(self, like: Tensor) -> Callable[[], Tensor]:
         """Start receiving. Calling the result waits, or on a GPU makes the device wait."""

@@ -91,10 +91,8 @@ class InputBatch:
         }
         # Each row's own number of them. The padding row reads one position of the null block.
         self._encoder_lengths = self.tokens.new_ones(info.max_seqs + 1, 1)
-        self._main_group, self._has_states = (
-            info.cache_shape.main_group,
-            len(self._block_tables) < len(info.kv_specs),
-        )
+        self._main_group = info.cache_shape.main_group
+        self._has_states = len(self._block_tables) < len(info.kv_specs)
         self._block_size, self._device = info.block_size, device
 
     def update(self, plan: StepPlan) -> None:
@@ -115,11 +113,8 @@ class InputBatch:
     def sizes(self, shape: BatchShape) -> list[int]:
         """Of the tokens' rows and positions, the query starts, context lengths, rows, and any states."""
         tokens, sequences = shape.tokens, shape.sequences
-        return [tokens, tokens, sequences + 1, sequences, sequences] + [
-            sequences + 1,
-            sequences,
-            tokens,
-        ] * self._has_states
+        states = [sequences + 1, sequences, tokens] if self._has_states else []
+        return [tokens, tokens, sequences + 1, sequences, sequences, *states]
 
     def pack(self, queries: Queries) -> Int32s:
         """The parts that `sizes` lists, in one array, for one copy to the device."""

@@ -262,10 +262,8 @@ class Deduplicator:
             sample.parsed = ParsedLengths(content=sample.text.delivered)
         content = None if sample.parsed is None else (output.answer, content_start(output))
         text = output.text.encode()
-        token_end, text_end = (
-            (output.offset + len(output.token_ids)) * _TOKEN_BYTES,
-            output.text_offset + len(text),
-        )
+        token_end = (output.offset + len(output.token_ids)) * _TOKEN_BYTES
+        text_end = output.text_offset + len(text)
         if output.token_ids:
             tokens = struct.pack(f"<{len(output.token_ids)}q", *output.token_ids)
             repeated = sample.tokens.advance(output.offset * _TOKEN_BYTES, tokens)

@@ -26,6 +26,7 @@ class _Settings(msgspec.Struct):
             return None
         if self.rotation_config or self.hadamard_config or self.transform_config:
             raise ValueError("it needs rotations")
+        sizes = self.bits, self.group_size
         match self.data_type, self.packing_format.removeprefix("auto_round").removeprefix(":"):
             case "int", "auto_gptq" | "gptq" | "gptqmodel" | "" as packing:
                 check_integers(self.bits, self.group_size, (4, 8))
@@ -33,15 +34,9 @@ class _Settings(msgspec.Struct):
             case "int", "auto_awq" | "awq":
                 check_integers(self.bits, self.group_size, (4,))
                 return Awq(self.group_size)
-            case kind, "llm_compressor" if kind.startswith("mx_fp") and (self.bits, self.group_size) == (
-                4,
-                32,
-            ):
+            case kind, "llm_compressor" if kind.startswith("mx_fp") and sizes == (4, 32):
                 return Mxfp4()
-            case kind, "llm_compressor" if kind.startswith("nv_fp") and (self.bits, self.group_size) == (
-                4,
-                16,
-            ):
+            case kind, "llm_compressor" if kind.startswith("nv_fp") and sizes == (4, 16):
                 return Nvfp4(has_divisor=True)
         raise ValueError(f"it has {self.bits}-bit {self.data_type} weights packed as {self.packing_format!r}")
 

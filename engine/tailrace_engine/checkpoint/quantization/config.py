@@ -32,10 +32,8 @@ _SEPARATE_FILES = {
 
 def read_quantization(folder: Path) -> Quantization | None:
     """Raises TailraceError for what would not be served correctly."""
-    source, inline = (
-        "the quantization_config in config.json",
-        _inline(read_json(folder / "config.json", dict)),
-    )
+    source = "the quantization_config in config.json"
+    inline = _inline(read_json(folder / "config.json", dict))
     try:
         found = msgspec.convert(inline or {}, dict[str, Any])
         if "quant_algo" in found:
