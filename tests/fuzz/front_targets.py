@@ -158,7 +158,8 @@ class BatchInput:
         path.write_bytes(case[2])
         with closing(Plan()) as plan:
             load_input(plan, path, options)
-            refused = _refused(plan.remaining(), options, None, self._folder)
+            lines = plan._database.execute("SELECT line FROM rows ORDER BY line").fetchall()
+            refused = _refused([plan.row(line) for (line,) in lines], options, None, self._folder)
         msgspec.json.encode(refused)
         assert all(400 <= row.response.status_code < 500 for row in refused)
         if len(refused) == plan.num_rows:

@@ -38,9 +38,6 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._free) + len(self._kept)
 
-    def references(self, block: int) -> int:
-        return self._references[block]
-
     def cost(self, shared: list[int], num_new: int) -> int:
         """How many free blocks `acquire` would take. Sharing a block that is in use takes none."""
         return num_new + sum([not self._references[block] for block in shared])

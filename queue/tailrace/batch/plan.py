@@ -84,10 +84,6 @@ class Plan:
         """Whether an earlier run wrote this row."""
         return self._database.execute("SELECT 1 FROM done WHERE line = ?", (line,)).fetchone() is not None
 
-    def remaining(self) -> Iterator[Row]:
-        """In the order of the file."""
-        return map(_as_row, self._database.execute(f"{_SELECT_ROWS} WHERE line NOT IN done ORDER BY line"))
-
     def remaining_invalid(self) -> Iterator[Row]:
         query = f"{_SELECT_ROWS} WHERE code IS NOT NULL AND line NOT IN done ORDER BY line"
         return map(_as_row, self._database.execute(query) if self.num_invalid else ())

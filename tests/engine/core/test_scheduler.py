@@ -59,12 +59,12 @@ def assert_blocks_accounted_for(core):
     for group, pool in scheduler.kv.pools.items():
         held = Counter(block for sequence in scheduler.running for block in sequence.tables.blocks[group])
         del held[NULL_BLOCK]
-        assert all(pool.references(block) == held[block] for block in range(pool.size + 1))
+        assert all(pool._references[block] == held[block] for block in range(pool.size + 1))
         assert pool.num_free == pool.size - len(held)
     pool, states = scheduler.kv.states, [s.tables.state for s in scheduler.running if s.tables.state]
     held = Counter(slot for state in states for slot in (state.slot, state.snapshot, *state.draft_slots))
     del held[NULL_BLOCK]
-    assert all(pool.references(slot) == held[slot] for slot in range(pool.size + 1))
+    assert all(pool._references[slot] == held[slot] for slot in range(pool.size + 1))
     assert not any(sequence.tables.blocks for sequence in scheduler.waiting)
 
 

@@ -18,7 +18,7 @@ def test_random_use_agrees_with_a_simple_model():
         for _ in range(300):
             held = Counter(block for blocks in holders for block in blocks)
             assert pool.num_free == 12 - len(held)
-            assert all(pool.references(block) == held[block] for block in range(13))
+            assert all(pool._references[block] == held[block] for block in range(13))
             if holders and generator.random() < 0.45:
                 pool.release(holders.pop(generator.randrange(len(holders))))
                 continue

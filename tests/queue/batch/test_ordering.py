@@ -136,4 +136,4 @@ async def test_cancelling_the_planning_leaves_the_rows_readable():
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
-        assert sum(1 for _ in plan.remaining()) == 10_000
+        assert all(plan.row(line).body for line in range(10_000))
