@@ -9,7 +9,8 @@ from tailrace.wire.errors import TailraceError
 from tailrace.wire.messages import Sampling
 from tailrace_engine.checkpoint.files import Checkpoint
 from tailrace_engine.checkpoint.model_config import Count
-from tailrace_engine.frontend.sampling_params import MAX_NGRAM_SIZE, option_against_beams
+from tailrace_engine.frontend.errors import unsupported
+from tailrace_engine.frontend.sampling_params import MAX_BAD_WORD_TOKENS, MAX_NGRAM_SIZE, option_against_beams
 from tailrace_engine.messages import SamplingParams
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
@@ -23,6 +24,17 @@ _LEAST_DEFAULT_TOKENS = 512
 _SAMPLING_TOP_K = 50  # transformers' default
 _FAMILY_DEFAULTS: dict[str, dict[str, int]] = {
     "bart": {"decoder_start_token_id": 2, "forced_eos_token_id": 2},
+}
+# These settings would change transformers' output and are not applied. Each has the value that turns it off.
+_UNSERVED: dict[str, dict[str, object]] = {
+    "any output": {
+        **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
+        **dict.fromkeys(("penalty_alpha", "token_healing"), 0),
+        **dict.fromkeys(("sequence_bias", "begin_suppress_tokens", "forced_decoder_ids", "force_words_ids")),
+        **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "stop_strings")),
+    },
+    "beam search": {"num_beam_groups": 1, "renormalize_logits": False},
+    "sampling": {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None},
 }
 
 
@@ -39,12 +51,14 @@ class GenerationConfig(msgspec.Struct, frozen=True, kw_only=True):
     early_stopping: bool | Literal["never"] = False
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: Annotated[int, msgspec.Meta(ge=0, le=MAX_NGRAM_SIZE)] = 0
+    encoder_no_repeat_ngram_size: Annotated[int, msgspec.Meta(ge=0, le=MAX_BAD_WORD_TOKENS)] = 0
     min_length: Natural = 0
     min_new_tokens: Natural | None = None
     max_length: Annotated[int, msgspec.Meta(ge=2)] | None = None
     max_new_tokens: Count | None = None
     bad_words_ids: list[Annotated[list[Natural], msgspec.Meta(min_length=1)]] = []
     suppress_tokens: list[Natural] = []
+    unserved: dict[str, str] = {}  # a setting that is not applied, by the kind of output that it would change
 
     def decoder_prompt(self, sampling: Sampling) -> list[int]:
         """A forced first token is part of the output, unless a constraint would have to allow it."""
@@ -81,9 +95,15 @@ class GenerationConfig(msgspec.Struct, frozen=True, kw_only=True):
             sampling.temperature = 0.0
         elif self.do_sample and given.top_k is None:
             sampling.top_k = self.top_k
+        kind = "beam search" if sampling.beam_width else "sampling" if samples else ""
+        if kind in self.unserved:
+            raise unsupported(
+                f"the model's generation config sets {self.unserved[kind]} for {kind}, which is not served: "
+                "remove it there, or give sampling.beam_width 1 and no temperature for a greedy output"
+            )
         return sampling
 
-    def add_rules(self, params: SamplingParams, given: Sampling) -> SamplingParams:
+    def add_rules(self, params: SamplingParams, given: Sampling, source: list[int]) -> SamplingParams:
         """Add the bans and the forced tokens. Where a request constrains its output, that alone decides."""
         if _is_constrained(given):
             return params
@@ -91,6 +111,9 @@ class GenerationConfig(msgspec.Struct, frozen=True, kw_only=True):
         ends = [[token] for token in params.eos_token_ids]
         banned = [word for word in self.bad_words_ids if word not in ends]
         banned += [[token] for token in self.suppress_tokens] + (params.bad_token_sequences or [])
+        if size := self.encoder_no_repeat_ngram_size:
+            ngrams = zip(*(source[start:] for start in range(size)), strict=False)
+            banned += map(list, dict.fromkeys(ngrams))
         eos = self.forced_eos_token_id
         return replace(
             params,
@@ -119,6 +142,17 @@ def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
     stated = checkpoint.read_json("generation_config.json") or model
     settings: dict[str, Any] = {"decoder_start_token_id": model.get("decoder_start_token_id") or 0}
     settings |= {name: value for name, value in stated.items() if value is not None}
+    settings["unserved"] = unserved = {
+        kind: name
+        for kind, neutral in _UNSERVED.items()
+        for name, off in neutral.items()
+        if settings.get(name, off) not in (off, [], {})
+    }
+    if name := unserved.get("any output"):
+        raise TailraceError(
+            f"the generation config of {checkpoint.name!r} sets {name}, which is not served: remove it from "
+            "a copy of the model"
+        )
     try:
         config = msgspec.convert(settings, GenerationConfig, strict=False)
     except msgspec.ValidationError as error:

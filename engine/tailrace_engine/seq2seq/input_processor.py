@@ -43,7 +43,7 @@ class Seq2SeqProcessor:
             raise too_large(f"sampling.max_tokens is {sampling.max_tokens}, and this model's limit is {room}")
         sampling.truncate_prompt_tokens = sampling.truncation_side = None
         request = replace(request, sampling=sampling)
-        params = self._defaults.add_rules(self._params.build(request, len(prompt), info), given)
+        params = self._defaults.add_rules(self._params.build(request, len(prompt), info), given, source)
         if params.grammar and tokenizer.drops_first_space:
             params = replace(params, grammar=_after_a_space(params.grammar))
 

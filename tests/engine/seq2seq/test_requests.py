@@ -12,7 +12,7 @@ from tailrace import Request, Sampling, StructuredOutputs
 from tailrace.wire.errors import RequestError, TailraceError
 from tests.support.checkpoints import BOS, EOS
 from tests.support.engines import Rig, Stream
-from tests.support.seq2seq import request_for, sources
+from tests.support.seq2seq import generated, request_for, sources
 
 [SOURCE] = sources(30)
 HELLO = [{"role": "user", "content": "hello"}]
@@ -65,6 +65,24 @@ def test_the_models_temperature_counts_only_with_do_sample(served, tmp_path, do_
     )
     params = work_for(rig, request_for(SOURCE)).params
     assert (params.temperature, params.top_k) == ((0.5, 50) if do_sample else (0, 0))
+
+
+def test_a_setting_that_is_not_applied_refuses_the_requests_that_it_would_change(bart, tmp_path):
+    settings = {"num_beam_groups": 2, "typical_p": 0.9, "encoder_repetition_penalty": 1.0}
+    rig = Rig(changed(bart, tmp_path, "generation_config.json", **settings))
+    for options, named in ({}, "num_beam_groups"), ({"temperature": 1}, "typical_p"):
+        with pytest.raises(RequestError, match=named):
+            work_for(rig, request_for(SOURCE, **options))
+    assert work_for(rig, request_for(SOURCE, beam_width=1)).params.temperature == 0
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_model_may_ban_the_prompts_ngrams(served, tmp_path, size):
+    bart, reference = served("bart")
+    rig = Rig(changed(bart, tmp_path, "generation_config.json", encoder_no_repeat_ngram_size=size))
+    source = SOURCE + generated(reference, SOURCE)[0]
+    expected = generated(reference, source, encoder_no_repeat_ngram_size=size)
+    assert [rig.one(request_for(source)).outputs[0].token_ids] == expected != generated(reference, source)
 
 
 def test_default_lengths(served, bart):
@@ -174,6 +192,7 @@ def test_refusals(bart, request_, code, message):
         ("config.json", {"num_decoder_layers": 1}, {}, "does not use"),
         ("generation_config.json", {"forced_bos_token_id": 384}, {}, "outside the vocabulary"),
         ("generation_config.json", {"num_beams": 0}, {}, "num_beams"),
+        ("generation_config.json", {"encoder_repetition_penalty": 1.2}, {}, "encoder_repetition_penalty"),
     ],
     ids=str,
 )
