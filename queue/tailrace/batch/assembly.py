@@ -166,7 +166,7 @@ class Batch:
             ids = await queue.unfreed_ids()
             unfreed = set(map(line_of, ids))
             failed = {line for _, line, row in journal.written_rows() if row.error and line in unfreed}
-            await queue.free_unless_queued([id for id in ids if line_of(id) in failed])
+            await queue.free([id for id in ids if line_of(id) in failed])
         if count := journal.drop_failed():
             note(f"running {count:,} failed rows again")
 

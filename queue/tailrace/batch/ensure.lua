@@ -10,14 +10,7 @@
 -- @key REQUEST_KEYS: list  each request's state and results
 -- @arg ledger_seconds
 -- @arg entries: list       for each request: its id, a count, and that many field names and values
-
-local function status_of(id, state, results)
-  local status = redis.call('HGET', state, 'status')
-  if status == 'finished' then return redis.call('EXISTS', results) == 1 and 'finished' or 'missing' end
-  if status then return 'queued' end
-  local entry_id = redis.call('HGET', LEDGER, id)
-  return entry_id and redis.call('XRANGE', REQUESTS, entry_id, entry_id)[1] and 'queued' or 'missing'
-end
+-- @include status.lua
 
 local statuses, at = {}, 1
 for key = 1, #REQUEST_KEYS, 2 do

@@ -102,7 +102,7 @@ class Runner:
         ids = await self.queue.unfreed_ids()
         if not self.progress.is_complete:
             ids = [id for id in ids if self.plan.is_done(line_of(id))]
-        return bool(await self.queue.free_unless_queued(ids))
+        return bool(await self.queue.free(ids))
 
     async def _read_workers(self) -> None:
         """Only a live worker lists the adapters of its own `--lora`."""

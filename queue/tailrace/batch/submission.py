@@ -23,6 +23,7 @@ from tailrace.wire.requests import EncodedRequest
 from tailrace.wire.results import decode_result
 
 _ENSURE, _WITHDRAW = Script("batch/ensure.lua"), Script("batch/withdraw.lua")
+_FREE = Script("batch/free.lua")
 # One script call, and one fsync of the output, cover at most this many requests.
 GROUP_SIZE = 256
 # One read cannot block on streams of several Cluster slots, so several shards are polled.
@@ -94,23 +95,14 @@ class BatchQueue:
         found = {id: decode_result(reply[0][1]) for id, reply in zip(keys, replies, strict=True) if reply}
         return {id: result for id, result in found.items() if result.finished}
 
-    async def free(self, ids: Sequence[str]) -> None:
-        """The ledger is cleared last, so that the next run can finish what a kill cuts short."""
-        for shard, group in self._by_shard(ids).items():
-            await self._link.execute_all(
-                [("UNLINK", *_keys_of(shard, group)), ("HDEL", shard.batch(self._run), *group)]
-            )
-            for id in group:
-                del self._shard_of[id]
-
-    async def free_unless_queued(self, ids: list[str]) -> list[str]:
-        """Returns those that are still queued."""
-        queued = []
-        for group in in_groups(ids):
-            found = await self.look_up(group)
-            await self.free([id for id in group if found[id] is not Status.QUEUED])
-            queued += [id for id in group if found[id] is Status.QUEUED]
-        return queued
+    async def free(self, ids: Sequence[str]) -> list[str]:
+        """Returns those that are queued, which stay in Redis and in the ledger."""
+        for shard, on_shard in self._by_shard(ids).items():
+            for group in in_groups(on_shard):
+                keys = {"ledger": shard.batch(self._run), "request_keys": _keys_of(shard, group)}
+                for id in await self._link.execute(*_FREE.command(shard, **keys, ids=group)):
+                    self._shard_of.pop(id.decode(), None)
+        return [id for id in ids if id in self._shard_of]
 
     async def finish(self) -> None:
         await self._link.execute_all(
@@ -128,9 +120,9 @@ class BatchQueue:
             for shard, group in self._by_shard(ids).items():
                 states, ledger = map(shard.state, group), shard.batch(self._run)
                 await self._link.execute(*_WITHDRAW.command(shard, ledger=ledger, states=states, ids=group))
-            queued = await self.free_unless_queued(ids)
+            queued = await self.free(ids)
             await self._link.execute_all(cancel_command(self._shard_of[id], id) for id in queued)
-        while await self.free_unless_queued(list(self._shard_of)):
+        while await self.free(list(self._shard_of)):
             if time.monotonic() >= give_up:
                 return False
             await asyncio.sleep(_POLL_MS / 1000)
