@@ -33,9 +33,10 @@ async def chaos(
     WorkerProcess.forks_core = True
     CORE_MODULES.append("benchmarks.chaos.warm_up")
     with tempfile.TemporaryDirectory(prefix="tailrace-chaos-") as folder:
-        options = {"storage": storage, "batch_rows": batch_rows, "lease_seconds": lease_seconds}
-        setup = Setup(model=save_model(folder), seed=seed, **options)
-        os.environ["CHAOS_MODEL"] = setup.model
+        model = os.environ["CHAOS_MODEL"] = save_model(folder)
+        setup = Setup(
+            model=model, seed=seed, storage=storage, batch_rows=batch_rows, lease_seconds=lease_seconds
+        )
         chosen = shuffled_faults(faults, seed, has_folder=storage is None)
         report = await run_chaos(setup, mixed_requests(seed, MAX_TOKENS), chosen, say)
     print(*report.lines(), sep="\n")

@@ -212,7 +212,7 @@ class Batch(Caller):
             raise Violation("its files have changed since it ended")
 
     async def _results(self, client: Any) -> list[str]:
-        batch, rows = await client.batches.retrieve(self.id), []
+        batch, rows = await client.batches.retrieve(self.id), list[Any]()
         if batch.status != "completed":
             raise Violation(f"it did not complete: {batch}")
         for file_id in filter(None, (batch.output_file_id, batch.error_file_id)):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from benchmarks.chaos.disk import Disk
@@ -29,7 +30,7 @@ MAX_TOKENS = 48
 # A small `max_seqs` spreads the work over every worker, and a small KV cache forces some preemptions.
 WORKER_OPTIONS = {"max_seqs": 10, "kv_cache_tokens": 1280, "max_step_tokens": 96, "drain_seconds": 0}
 # The workers draft with the model's head, with n-grams as by default, and not at all.
-SPECULATION = (
+SPECULATION: Sequence[Mapping[str, object]] = (
     {"mtp_speculation": True, "speculative_tokens": 2, "speculation_backoff": False},
     {"ngram_speculation": None},
     {},
@@ -78,15 +79,15 @@ async def run_chaos(
             await fleet.ready(len(setup.workers), setup.gateways)
             await client.status()  # A client waits out an outage only of a Redis that has answered it.
             rng = random.Random(setup.seed)
+            new_injection = partial(Injection, fleet, disk, native, calls, setup.lease_seconds, rng)
             for number, fault in enumerate(faults, 1):
                 say(f"fault {number} of {len(faults)}: {fault.name}")
                 num_problems = len(report.problems)
                 tally = report.tallies.setdefault(fault.name, Tally())
+                injection = new_injection(tally, waits_for_rows=tally.faults % 2 == 0)
                 try:
                     async with asyncio.timeout(STALL_SECONDS):
-                        await fault.inject(
-                            Injection(fleet, disk, native, calls, setup.lease_seconds, rng, tally)
-                        )
+                        await fault.inject(injection)
                 except (TimeoutError, TailraceError) as error:
                     report.problems.append(f"the run stopped at fault {number}, {fault.name}: {error!r}")
                     break

@@ -9,11 +9,10 @@ from benchmarks.chaos.callers import BackgroundResponse, Batch
 from benchmarks.chaos.disk import Disk
 from benchmarks.chaos.fleet import POLL_SECONDS, Fleet, FleetGateway, FleetWorker, Lease
 from benchmarks.chaos.gateway_traffic import GatewayTraffic
-from benchmarks.chaos.native import NativeTraffic
+from benchmarks.chaos.native import ROW_PREFIX, NativeTraffic
 from benchmarks.chaos.report import Tally
 
 NATIVE_IN_FLIGHT = 6
-_ROW_PREFIX = "batch_req_"
 
 
 @dataclass
@@ -25,6 +24,8 @@ class Injection:
     lease_seconds: float
     rng: random.Random
     tally: Tally
+    # A batch spends long in starting a process after each fault, so only some faults wait for its rows.
+    waits_for_rows: bool
     _leases: list[Lease] = field(default_factory=list)
 
     async def stopped_worker(self) -> FleetWorker:
@@ -46,11 +47,13 @@ class Injection:
         """A gateway with a stream under way. If a gateway runs a batch, it is that one."""
         while True:
             await self._keep_busy(gateways=2)
-            rows = sum(lease.request_id.startswith(_ROW_PREFIX) for lease in await self.fleet.leases())
+            rows = _num_rows(await self.fleet.leases())
             running = [gateway for gateway in self.fleet.gateways if gateway.runs_a_batch]
             victim = self.rng.choice(running or self.fleet.gateways)
             callers = [c for c in self.calls.open if c.gateway is victim and not isinstance(c, Batch)]
-            if any(caller.has_begun for caller in callers):
+            if any(caller.has_begun for caller in callers) and (
+                (rows and running) or not self.waits_for_rows
+            ):
                 self.tally.calls += len(callers)
                 self.tally.rows += rows if running else 0
                 return victim
@@ -61,7 +64,7 @@ class Injection:
             await self._keep_busy()
             leases = await self.fleet.leases()
             has_response = any(isinstance(c, BackgroundResponse) and c.has_begun for c in self.calls.open)
-            if self._half_done(leases) and has_response:
+            if self._half_done(leases) and has_response and (_num_rows(leases) or not self.waits_for_rows):
                 self._count(leases)
                 return
 
@@ -85,9 +88,11 @@ class Injection:
 
     def _count(self, leases: list[Lease]) -> None:
         self._leases, hit = leases, self._half_done(leases)
-        others = [lease.request_id for lease in leases if lease.request_id not in self.native]
-        rows = sum(request_id.startswith(_ROW_PREFIX) for request_id in others)
         self.native.note_hits(hit, self.tally)
         self.tally.hit += len(hit)
-        self.tally.calls += len(others) - rows
-        self.tally.rows += rows
+        self.tally.calls += sum(lease.request_id not in self.native for lease in leases) - _num_rows(leases)
+        self.tally.rows += _num_rows(leases)
+
+
+def _num_rows(leases: list[Lease]) -> int:
+    return sum(lease.request_id.startswith(ROW_PREFIX) for lease in leases)

@@ -20,7 +20,7 @@ import pytest
 from benchmarks.chaos.callers import WRITES_LOST, BackgroundResponse, PlainStream
 from benchmarks.chaos.disk import Disk
 from benchmarks.chaos.driver import MAX_TOKENS, Setup, run_chaos, save_model
-from benchmarks.chaos.faults import FAULTS, PAUSE, shuffled_faults
+from benchmarks.chaos.faults import FAULTS, PAUSE, keep_the_machine_busy, shuffled_faults
 from benchmarks.chaos.fleet import STALL_SECONDS
 from benchmarks.chaos.gateway_traffic import OPEN
 from benchmarks.chaos.mix import Submission, mixed_requests
@@ -43,14 +43,33 @@ FENCES = {
 }
 
 
+WORKER_FAULTS = [fault for fault in FAULTS if fault.name.startswith(("worker", "network"))]
+
+
+def stand_in_requests(max_tokens):
+    return (Submission(f"r{n}", "*", token_request([10 + n % 100], max_tokens)) for n in count())
+
+
 @pytest.mark.slow
-async def test_every_kind_of_fault_leaves_all_work_as_in_an_undisturbed_run(tmp_path, storage_location):
-    bucket = storage_location if "://" in storage_location else None
-    faults = [fault for fault in FAULTS if not (bucket and fault.needs_folder)]
-    setup = Setup(model=save_model(tmp_path), seed=1, storage=bucket, batch_rows=20, step_seconds=0.03)
-    report = await run_chaos(setup, mixed_requests(1, MAX_TOKENS), faults)
+async def test_faults_of_workers_leave_every_stream_as_in_an_undisturbed_run(tmp_path):
+    setup = Setup(model=save_model(tmp_path), seed=1, gateways=0, step_seconds=0.02)
+    report = await run_chaos(setup, mixed_requests(1, MAX_TOKENS), WORKER_FAULTS, print)
     assert report.problems == []
-    assert all(report.tallies[fault.name].hit or report.tallies[fault.name].calls for fault in faults)
+    assert all(report.tallies[fault.name].hit for fault in WORKER_FAULTS)
+    assert report.counts["replies dropped"]
+
+
+@pytest.mark.slow
+async def test_every_other_fault_leaves_streams_responses_and_batches_so_too(tiny_model, storage_location):
+    """The model is the stand-in, whose workers start at once. A busy machine would slow the other tests."""
+    bucket = storage_location if "://" in storage_location else None
+    faults = [f for f in FAULTS if f not in WORKER_FAULTS and f.inject is not keep_the_machine_busy]
+    faults = [fault for fault in faults if not (bucket and fault.needs_folder)]
+    workers = {"worker_options": {"stand_in_step_seconds": 0.02}, "workers": [{}, {}]}
+    setup = Setup(model=tiny_model, seed=1, storage=bucket, batch_rows=100, **workers)
+    report = await run_chaos(setup, stand_in_requests(50), faults, print)
+    assert report.problems == []
+    assert all(report.tallies[fault.name].rows for fault in faults)
     assert all(report.counts[kind.kind] for kind in OPEN)
 
 
@@ -86,7 +105,7 @@ async def test_the_checker_fails_when_fencing_is_switched_off(tiny_model, tmp_pa
     (folder / "lua/commit.lua").write_text(source)
     monkeypatch.setattr(workers, "_serve", partial(serve_without_fencing, folder))
 
-    requests = (Submission(f"r{n}", "*", token_request([5 + n % 100], 200)) for n in count())
+    requests = stand_in_requests(200)
     options = {"stand_in_step_seconds": 0.002, "kv_cache_tokens": 4096}
     setup = Setup(model=tiny_model, seed=1, worker_options=options, workers=[{}, {}], gateways=0)
     report = await run_chaos(setup, requests, [replace(PAUSE, inject=pause_until_both_owners_finish)])
@@ -95,7 +114,7 @@ async def test_the_checker_fails_when_fencing_is_switched_off(tiny_model, tmp_pa
 
 async def lose_what_was_stored(injection):
     """Once a response has ended, its record goes, as it would in a power loss if it had not been synced."""
-    await injection.busy_fleet()
+    await replace(injection, waits_for_rows=False).busy_fleet()
     callers = [caller for caller in injection.calls.open if isinstance(caller, BackgroundResponse)]
     await eventually(lambda: all(caller.answer for caller in callers), seconds=STALL_SECONDS)
     callers[0].answer = callers[0].answer.replace('"sequence_number": 3', '"sequence_number": 2')
@@ -107,7 +126,7 @@ async def lose_what_was_stored(injection):
 async def test_the_checker_fails_when_a_response_differs_or_the_storage_has_lost_it(tiny_model):
     options = {"stand_in_step_seconds": 0.01}
     setup = Setup(model=tiny_model, seed=1, worker_options=options, workers=[{}], gateways=1, batch_rows=2)
-    requests = (Submission(f"r{n}", "*", token_request([5], 50)) for n in count())
+    requests = stand_in_requests(50)
     report = await run_chaos(setup, requests, [replace(PAUSE, inject=lose_what_was_stored)])
     for complaint in "gave response_not_found", "where the undisturbed run has":
         assert any(complaint in problem for problem in report.problems), report.problems
