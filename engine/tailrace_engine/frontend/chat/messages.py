@@ -68,14 +68,15 @@ def refuse_image(reason: str, part: object, field: str) -> NoReturn:
 
 def with_lines_joined(message: Message) -> Message:
     """Some templates trim each part, which would lose a line break that is a part of its own."""
-    parts: list[dict[str, str]] = []
+    runs: list[list[dict[str, str]]] = []
     follows_break = False
     for part in message["content"]:
-        if (follows_break or part is LINE_BREAK) and "text" in part and parts and "text" in parts[-1]:
-            parts[-1] = text_part(parts[-1]["text"] + part["text"])
+        if (follows_break or part is LINE_BREAK) and "text" in part and runs and "text" in runs[-1][0]:
+            runs[-1].append(part)
         else:
-            parts.append(part)
+            runs.append([part])
         follows_break = part is LINE_BREAK
+    parts = [text_part("".join(part["text"] for part in run)) if len(run) > 1 else run[0] for run in runs]
     return message | {"content": parts}
 
 

@@ -115,19 +115,18 @@ def _parse_content(content: str | list[Json], field: str, urls: list[ImageUrl], 
 
 def as_messages(items: list[Json]) -> list[Json]:
     """A reply's reasoning, text and calls are several items, and become one assistant's message again."""
-    messages: list[Json] = []
+    messages: list[Json] = []  # Until the end, a reply has its texts as lists of pieces, none of them empty.
 
     def reply(*unless_it_has: str) -> Json:
         last = messages[-1] if messages else {}
         if last.get("role") != "assistant" or any(map(last.get, unless_it_has)):
-            messages.append({"role": "assistant", "content": ""})
+            messages.append({"role": "assistant", "content": []})
         return messages[-1]
 
     for item in items:
         if item["type"] == "reasoning":
             if text := _joined(item["content"]) or _joined(item["summary"], "\n\n"):
-                message = reply("content", "tool_calls")
-                message["reasoning"] = message.get("reasoning", "") + text
+                reply("content", "tool_calls").setdefault("reasoning", []).append(text)
         elif item["type"] == "function_call":
             call = chat_tool_call(item["call_id"], item["name"], item["arguments"])
             reply().setdefault("tool_calls", []).append(call)
@@ -137,10 +136,14 @@ def as_messages(items: list[Json]) -> list[Json]:
         elif item["role"] == "assistant":
             # Text that follows a call belongs to the same turn, since the call's result must come next.
             has_calls = bool(messages and messages[-1].get("tool_calls"))
-            (reply() if has_calls else reply("content"))["content"] += _joined(item["content"])
+            message = reply() if has_calls else reply("content")
+            message["content"] += (part["text"] for part in item["content"] if part["text"])
         else:
             role = "user" if item["role"] == "user" else "system"
             messages.append({"role": role, "content": _chat_content(item["content"])})
+    for message in messages:
+        if message["role"] == "assistant":
+            message |= {name: "".join(message[name]) for name in ("content", "reasoning") if name in message}
     return messages
 
 

@@ -4,8 +4,10 @@ import base64
 import datetime
 import json
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
+from itertools import count
 from typing import Any
 
 from tailrace.safe_text import excerpt
@@ -26,12 +28,11 @@ def find_column(wanted: str, names: Sequence[str]) -> str | None:
     return found[0] if found else None
 
 
-def unused_name(name: str, taken: set[str]) -> str:
+def unused_name(name: str, taken: set[str], numbers: Iterator[int] | None = None) -> str:
     """Adds the name to `taken`, which is case-folded, since SQL engines and Spark ignore case."""
-    number, unused = 1, name
+    unused, numbers = name, numbers or count(2)
     while unused.casefold() in taken:
-        number += 1
-        unused = f"{name}_{number}"
+        unused = f"{name}_{next(numbers)}"
     taken.add(unused.casefold())
     return unused
 
@@ -39,10 +40,14 @@ def unused_name(name: str, taken: set[str]) -> str:
 def distinct_names(names: Sequence[str]) -> list[str]:
     """A column keeps its name, unless it has none or an earlier column has the same."""
     taken = {name.casefold() for name in names}
-    return [
-        name if name and name not in names[:index] else unused_name(name or f"column_{index + 1}", taken)
-        for index, name in enumerate(names)
-    ]
+    untried: dict[str, Iterator[int]] = defaultdict(lambda: count(2))  # the numbers to put after each name
+    distinct: dict[str, None] = {}
+    for place, name in enumerate(names, 1):
+        if not name or name in distinct:
+            stem = name or f"column_{place}"
+            name = unused_name(stem, taken, untried[stem.casefold()])
+        distinct[name] = None
+    return list(distinct)
 
 
 def as_text(cell: Any) -> str:

@@ -48,7 +48,8 @@ def csv_rows(lines: Iterable[Line], reader: TableReader, is_tsv: bool) -> Iterat
             raise TailraceError(f"the header has the column '{excerpt(name)}' twice: rename one")
     if any(line.text.strip(_DELIMITERS + " ") for line in top if line.number < header.first_line):
         reader.note(f"the header is on line {header.first_line}; what is above it is left out")
-    unused = [title for title in titles if title and title not in columns.used]
+    used = set(columns.used)
+    unused = [title for title in titles if title and title not in used]
     if unused and not reader.keep:
         reader.note(f"columns that are not used: {excerpt(', '.join(unused), 200)}")
 

@@ -65,10 +65,12 @@ def _request_row(line: Line, fields: dict[str, Any] | RequestError) -> Row:
 def record_rows(read: Callable[[], Iterable[Line]], reader: TableReader) -> Iterator[Row]:
     """Objects with any fields. A row may leave out a field, so a column is missing only if all do."""
     names: dict[str, None] = {}
+    missing = set(reader.missing([]))
     for _, fields in _objects(read(), _record, None):
         if isinstance(fields, dict) and not fields.keys() <= names.keys():
             names |= dict.fromkeys(fields)
-            if not reader.missing(list(names)):
+            missing.intersection_update(reader.missing(list(fields)))
+            if not missing:
                 break
     if names:
         reader.check(list(names))
