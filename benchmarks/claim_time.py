@@ -27,10 +27,10 @@ class Case:
         self.waiting, self.tenants, self.has_affinity = waiting, tenants, has_affinity
         self.microseconds: list[float] = []
         self._redis, self._random = redis, random.Random(0)
-        self._keys = QueueKeys(queue=f"{waiting}-{tenants}-{has_affinity}")
+        self.keys = QueueKeys(queue=f"{waiting}-{tenants}-{has_affinity}")
         # The workers are equally loaded, so none defers to another. Their load reports must outlast a round.
         policy = QueuePolicy(affinity_seconds=600)
-        self.consumers = [Consumer(url, self._keys, policy, WireLimits()) for _ in range(WORKERS)]
+        self.consumers = [Consumer(url, self.keys, policy, WireLimits()) for _ in range(WORKERS)]
 
     async def add(self, count: int) -> None:
         """Add requests, and return once a claim has indexed them."""
@@ -39,7 +39,7 @@ class Case:
                 fields = {"json": '{"prompt":"hello"}', "tenant": self._random.randrange(self.tenants)}
                 if self.has_affinity:
                     fields["affinity"] = self._random.randrange(AFFINITIES)
-                pipeline.xadd(self._keys.requests, fields)
+                pipeline.xadd(self.keys.requests, fields)
             await pipeline.execute()
         for consumer in self.consumers:
             while (await consumer.claim(WORKER, Capacity(running=1))).more:
