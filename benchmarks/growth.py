@@ -242,7 +242,7 @@ class Job(NamedTuple):
 JOBS: dict[JobName, Job] = {
     "prompt": Job(prompt, 10_000, "words"),
     "conversation": Job(conversation, 30, "turns"),
-    "batch": Job(batch, 5_000, "rows"),
+    "batch": Job(batch, 2_000, "rows"),
     "upload": Job(upload, 50, "MB"),
     "backlog": Job(backlog, 100_000, "waiting"),
 }
