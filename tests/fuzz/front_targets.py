@@ -59,7 +59,7 @@ class Gateway:
             return "/v1/completions", b"application/json", large_body(-1 - number)
         path = generator.choice([*samples.OPENAI_CALLS, "/v1/chat/completions", FORM_PATH])
         if ENDPOINTS[path].takes_form:
-            kind, data = b"multipart/form-data; boundary=cut; charset=utf-8", _form(generator)
+            kind, data = b"multipart/form-data; boundary=cut; charset=utf-8", multipart(generator, FORM)
         else:
             kind, data = b"application/json", as_json(spoil(generator, samples.OPENAI_CALLS[path]))
         kind = spoil_bytes(generator, kind) if generator.random() < 0.1 else kind
@@ -106,8 +106,8 @@ class ImageUrls:
         assert host == "a.example" or host.endswith(".b.example") or ip_address(host) == ip_address("::1")
 
 
-def _form(generator):
-    fields = spoil(generator, [FORM])
+def multipart(generator, form, is_spoiled=True):
+    fields = spoil(generator, [form]) if is_spoiled else form
     parts = [(b'name="file"; filename="a.wav"', samples.wav_file()[:60])]
     for name, value in fields.items() if isinstance(fields, dict) else ():
         parts.append(tuple(text.encode(errors="surrogatepass") for text in (f'name="{name}"', str(value))))

@@ -108,6 +108,33 @@ RESULTS = [
 ]
 
 _CHAT = {"model": "m", "messages": MESSAGES}
+_PACKED_REASONING = "tailrace.1.SG0u"
+_ITEMS = [
+    {
+        "role": "user",
+        "content": [{"type": "input_text", "text": "a"}, {"type": "input_image", "image_url": "data:,"}],
+    },
+    {"type": "reasoning", "id": "rs_1", "summary": [{"text": "a"}], "encrypted_content": _PACKED_REASONING},
+    {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_text", "text": "b"}]},
+]
+_FUNCTIONS = [{"type": "function", "name": "f", "description": "a", "parameters": SCHEMA, "strict": True}]
+_RESPONSE = {"model": "m", "input": [{"role": "assistant", "content": [{"type": "refusal", "refusal": "a"}]}]}
+_IMAGE_BLOCK = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+_DOCUMENT = {"type": "document", "title": "a", "source": {"type": "content", "content": [_IMAGE_BLOCK]}}
+_THOUGHT = {"type": "thinking", "thinking": "", "signature": _PACKED_REASONING}
+_TURNS = [
+    {"role": "user", "content": [{"type": "text", "text": "a"}, _DOCUMENT]},
+    {
+        "role": "assistant",
+        "content": [_THOUGHT, {"type": "tool_use", "id": "a", "name": "f", "input": {"a": 1}}],
+    },
+    {
+        "role": "user",
+        "content": [{"type": "tool_result", "tool_use_id": "a", "content": "b", "is_error": True}],
+    },
+]
+_MESSAGE = {"model": "m", "max_tokens": 5, "messages": [{"role": "assistant", "content": "a"}]}
 OPENAI_CALLS = {
     "/v1/chat/completions": [
         _CHAT
@@ -146,6 +173,22 @@ OPENAI_CALLS = {
     "/v1/pooling": [
         {"model": "m", "input": ["a", [5]], "task": "token_classify", "aggregation_strategy": "max"},
         {"model": "m", "input": "a", "task": "token_embed", "use_activation": False, "dimensions": 4},
+    ],
+    "/v1/responses": [
+        {"model": "m", "input": _ITEMS, "instructions": "a", "include": ["reasoning.encrypted_content"]},
+        _RESPONSE | {"tools": _FUNCTIONS, "tool_choice": {"type": "function", "name": "f"}, "stream": True},
+        _RESPONSE | {"tools": _FUNCTIONS, "tool_choice": {"type": "allowed_tools", "tools": _FUNCTIONS}},
+        _RESPONSE | {"text": {"format": {"type": "json_schema", "schema": SCHEMA}}, "top_logprobs": 2},
+        _RESPONSE
+        | {"reasoning": {"effort": "low"}, "metadata": {"a": "b"}, "max_output_tokens": 5, "top_p": 0.5},
+    ],
+    "/v1/messages": [
+        _MESSAGE | {"messages": _TURNS, "system": [{"type": "text", "text": "a"}], "stop_sequences": ["a"]},
+        _MESSAGE
+        | {"tools": [{"name": "f", "input_schema": SCHEMA}], "tool_choice": {"type": "tool", "name": "f"}},
+        _MESSAGE | {"thinking": {"type": "enabled", "budget_tokens": 3}, "stream": True, "top_k": 2},
+        _MESSAGE | {"output_config": {"effort": "low", "format": {"type": "json_schema", "schema": SCHEMA}}},
+        _MESSAGE | {"context_management": {"edits": [{"type": "clear_thinking_20251015"}]}},
     ],
     "/v1/rerank": [{"model": "m", "query": "a", "documents": ["b", {"text": "c"}], "top_n": 1}],
 }

@@ -68,6 +68,15 @@ def test_the_fuzzer_finds_each_kind_of_fault(tmp_path):
         ("front_targets:BatchInput", 1500),
         ("front_targets:BatchSchema", 500),
         ("front_targets:BatchOutput", 600),
+        ("file_targets:Uploads", 300),
+        ("file_targets:BatchCalls", 600),
+        ("file_targets:GatewayFiles", 1500),
+        ("file_targets:Tables", 400),
+        ("file_targets:Templates", 400),
+        ("reply_targets:Replies", 1000),
+        ("config_targets:QuantizationConfigs", 1500),
+        ("config_targets:EagleConfigs", 1000),
+        ("config_targets:GenerationConfigs", 1000),
     ],
 )
 def test_a_parser(target, count, tmp_path):

@@ -88,7 +88,7 @@ def read_json(path: Path, kind: type[T]) -> T:
         return kind()
     try:
         settings = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise TailraceError(f"cannot read {path}: {error}") from error
     if not isinstance(settings, kind):
         name = "object" if kind is dict else "array"

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self, get_args
 
 import msgspec
 
+from tailrace.safe_text import excerpt
 from tailrace.wire.errors import TailraceError
 from tailrace_engine.checkpoint.model_config import Count, Settings
 from tailrace_engine.layers.linear import Heads
@@ -55,7 +56,8 @@ class DecoderConfig(msgspec.Struct, frozen=True, kw_only=True):
             require(settings, is_causal=(True,), use_bidirectional_attention=(False, "vision"))
             return msgspec.convert(cls.translate(settings), cls)
         except (TypeError, ValueError, msgspec.MsgspecError) as error:
-            raise TailraceError(f"cannot serve the model that config.json describes: {error}") from error
+            problem = excerpt(str(error), 300)
+            raise TailraceError(f"cannot serve the model that config.json describes: {problem}") from error
 
     @classmethod
     def translate(cls, settings: Settings) -> Settings:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec.structs import replace
 
+from tailrace.safe_text import excerpt
 from tailrace.wire.errors import TailraceError
 from tailrace.wire.messages import Sampling
 from tailrace_engine.checkpoint.files import Checkpoint
@@ -155,8 +156,9 @@ def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
         )
     try:
         config = msgspec.convert(settings, GenerationConfig, strict=False)
-    except msgspec.ValidationError as error:
-        raise TailraceError(f"correct the generation config of {checkpoint.name!r}: {error}") from None
+    except (msgspec.ValidationError, UnicodeError) as error:
+        problem = excerpt(str(error), 200)
+        raise TailraceError(f"correct the generation config of {checkpoint.name!r}: {problem}") from None
     eos, size = config.forced_eos_token_id, model.get("vocab_size")
     named = [config.decoder_start_token_id, config.forced_bos_token_id or 0, *config.suppress_tokens]
     named += [*(eos if isinstance(eos, list) else [eos or 0]), *map(max, config.bad_words_ids)]

@@ -99,6 +99,8 @@ def test_a_row_that_the_template_fails_on_is_one_error_row():
         "{{ x }}{{ 9 ** (9 ** 9) }}",
         "{{ x }}{{ 'a' | center(1000000000000) }}",
         "{{ x.ljust(10**12) }}",
+        "{{ x }}{{ (1).to_bytes(10**9) | length }}",
+        "{{ x }}{{ 1 | round(-(10**12)) }}",
         "{{ '%999999999999s' % x }}",
         "{{ '{:>999999999999}'.format(x) }}",
         "{% set n = namespace(s=x) %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from tailrace.safe_text import excerpt
 from tailrace.wire.errors import TailraceError
 from tailrace_engine.checkpoint.files import read_json
 from tailrace_engine.checkpoint.quantization import auto_round, awq, compressed_tensors, fp8, gptq, modelopt
@@ -48,10 +49,10 @@ def read_quantization(folder: Path) -> Quantization | None:
         if (method := str(found.get("quant_method"))) not in _METHODS:
             raise ValueError(f"its quant_method is {found.get('quant_method')!r}")
         return _METHODS[method](found)
-    except (ValueError, msgspec.ValidationError, re.error) as error:
+    except (ValueError, OverflowError, RecursionError, msgspec.ValidationError, re.error) as error:
         raise TailraceError(
-            f"cannot serve {source}: {error}; use a checkpoint that is not quantized, or 4-bit AWQ, 4-bit or "
-            "8-bit GPTQ or compressed-tensors, FP8, MXFP4 or NVFP4"
+            f"cannot serve {source}: {excerpt(str(error), 200)}; use a checkpoint that is not quantized, or "
+            "4-bit AWQ, 4-bit or 8-bit GPTQ or compressed-tensors, FP8, MXFP4 or NVFP4"
         ) from error
 
 

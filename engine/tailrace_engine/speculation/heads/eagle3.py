@@ -10,6 +10,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from tailrace.safe_text import excerpt
 from tailrace.wire.errors import TailraceError
 from tailrace_engine.checkpoint.model_config import Count, Settings
 from tailrace_engine.layers.attention import Attention
@@ -83,7 +84,7 @@ class Eagle3Config(LlamaConfig, frozen=True, kw_only=True):
         layers = (self.target_layers or (2, count // 2, count - 3)) if self.use_aux_hidden_state else ()
         if not all(1 <= number <= count for number in layers):
             raise TailraceError(
-                f"it reads the states after {list(layers)} layers, and the model has {count}; "
+                f"it reads the states after {excerpt(str(list(layers)))} layers, and the model has {count}; "
                 f"use this model's head, or correct its {_LAYER_IDS}"
             )
         return msgspec.structs.replace(

@@ -41,7 +41,7 @@ def parquet_rows(file: BinaryIO, reader: TableReader, partitions: Mapping[str, A
             cells = {name: python_values(batch[name], name) for name in columns.used}
             yield from rows_of(cells, line, columns, reader)
             line += batch.num_rows
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, UnicodeError) as error:
         raise TailraceError(f"it cannot be read as Parquet: {excerpt(str(error), 200)}") from None
 
 

@@ -19,10 +19,11 @@ from tailrace.wire.errors import RequestError, TailraceError
 
 # A step is a turn of a loop, a call, or this many characters or items that an operation makes.
 _MAX_STEPS, _ITEMS_PER_STEP = 1_000_000, 100
-_MAX_INTEGER_BITS = 2**14
+_MAX_INTEGER_BITS, _MAX_ROUNDED_PLACES = 2**14, 1000
 _FUNCTIONS = ("range", "dict", "namespace", "cycler", "joiner")
 # These allocate as much as an argument says, before their result can be measured.
 _TAKE_A_SIZE = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "tojson"}
+_TAKE_A_SIZE |= {"to_bytes"}
 _HUGE_WIDTH = re.compile(r"(%(\(\w*\))?|\{[^{}:]*:)[^\s{}%]{0,4}?[0-9]{8}")
 
 
@@ -57,7 +58,10 @@ class Template:
             self._template = sandbox.from_string(_Metering().visit(tree).set_environment(sandbox))
         except TemplateSyntaxError as error:
             advice = "a column with spaces in its name is written {{ row['Body Text'] }}"
-            raise TailraceError(f"line {error.lineno} of --template: {error.message} ({advice})") from None
+            problem = excerpt(str(error.message), 300)
+            raise TailraceError(f"line {error.lineno} of --template: {problem} ({advice})") from None
+        except ValueError:  # Python refuses to convert it.
+            raise TailraceError("--template has a number of thousands of digits") from None
         except (RecursionError, SyntaxError):
             raise TailraceError("--template is nested too deeply") from None
         if not self.columns and not self.uses_whole_row:
@@ -237,5 +241,8 @@ def _check_arguments(function: str, arguments: tuple[Any, ...]) -> None:
     if function in _TAKE_A_SIZE:
         sizes = arguments[1:] if function == "tojson" else arguments
         _check_length(max((size for size in sizes if isinstance(size, int)), default=0))
+    elif function == "round":  # It raises 10 to the power of its precision.
+        if any(isinstance(places, int) and abs(places) > _MAX_ROUNDED_PLACES for places in arguments[1:]):
+            raise invalid(f"the template rounds to more than {_MAX_ROUNDED_PLACES} places")
     elif function == "format" and arguments and _HUGE_WIDTH.search(str(arguments[0])):
         _check_length(MAX_LINE_LENGTH + 1)
