@@ -200,7 +200,7 @@ async def upload(site: Site, megabytes: int) -> None:
 
 async def backlog(site: Site, waiting: int) -> None:
     """A worker would use the backlog up, so this process claims with a worker's `Consumer`."""
-    redis = await site.stack.enter_async_context(aclosing(connect(site.url)))
+    redis: Any = await site.stack.enter_async_context(aclosing(connect(site.url)))
     case, count = Case(redis, site.url, waiting, _TENANTS, False), site.calls * _OPERATIONS_PER_CALL
     for consumer in case.consumers:
         site.stack.push_async_callback(consumer.close)
