@@ -205,6 +205,7 @@ async def backlog(site: Site, waiting: int) -> None:
     for consumer in case.consumers:
         site.stack.push_async_callback(consumer.close)
     client = await site.stack.enter_async_context(AsyncClient(site.url, queue=case.keys.queue))
+    await site.start_gateway(case.keys.queue)  # It scans Redis's keys as it starts, which is no call's cost.
     async with site.measuring("adding and indexing them"):
         for added in range(0, waiting, 10_000):
             await case.add(min(10_000, waiting - added))
@@ -222,7 +223,6 @@ async def backlog(site: Site, waiting: int) -> None:
             counted = (await client.status()).waiting, (await queue_depth(redis, case.keys)).waiting
             if counted != (waiting, waiting):
                 raise TailraceError(f"{counted} requests are waiting, and not {waiting}")
-    await site.start_gateway(case.keys.queue)
     count, calls = count // 2, []
     try:
         async with site.measuring(f"{count:,} admissions at the gateway"):
