@@ -114,7 +114,7 @@ async def test_the_checker_fails_when_fencing_is_switched_off(tiny_model, tmp_pa
 
 async def lose_what_was_stored(injection):
     """Once a response has ended, its record goes, as it would in a power loss if it had not been synced."""
-    await replace(injection, waits_for_rows=False).busy_fleet()
+    injection.calls.top_up()
     callers = [caller for caller in injection.calls.open if isinstance(caller, BackgroundResponse)]
     await eventually(lambda: all(caller.answer for caller in callers), seconds=STALL_SECONDS)
     callers[0].answer = callers[0].answer.replace('"sequence_number": 3', '"sequence_number": 2')
