@@ -5,6 +5,9 @@ import gc
 import statistics
 import time
 
+from msgspec.structs import replace
+
+from benchmarks import workloads
 from benchmarks.command_line import Positive, run_command
 from benchmarks.report import describe_machine
 from benchmarks.speculation_prompts import CASES
@@ -24,6 +27,21 @@ def timed(
     return time.perf_counter() - started, [result.outputs[0].token_ids for result in results]
 
 
+def requests_of(case: str, sampling: Sampling, vocabulary_size: int) -> list[Request]:
+    if case in CASES:
+        prompts, limit = CASES[case]
+        sampling = replace(sampling, max_tokens=sampling.max_tokens or limit)
+        return [Request(messages=[{"role": "user", "content": text}], sampling=sampling) for text in prompts]
+    tokens = workloads.ordinary_tokens(vocabulary_size)
+    return [
+        Request(
+            prompt_token_ids=job.prompt_token_ids,
+            sampling=replace(sampling, max_tokens=sampling.max_tokens or job.max_tokens, ignore_eos=True),
+        )
+        for job in workloads.generate(workloads.SHAPES[case], tokens, sampling.seed or 0)
+    ]
+
+
 def benchmark(
     *,
     cases: tuple[str, ...] = tuple(CASES),
@@ -39,7 +57,8 @@ def benchmark(
     Parameters
     ----------
     cases
-        `edit`, `quote` and `answer` are one request each, and `chat` is a batch. Repeatable.
+        `edit`, `quote` and `answer` are one request each, and `chat` is a batch. A workload of
+        `benchmarks.serving`, such as `single`, may be named too. Repeatable.
     temperature
         The temperature of every request. Each round has a seed of its own.
     max_tokens
@@ -47,8 +66,9 @@ def benchmark(
     repeats
         How many rounds to run with speculation, and as many without.
     """
-    if unknown := set(cases) - set(CASES):
-        raise TailraceError(f"--cases must be among {', '.join(CASES)}, not {', '.join(sorted(unknown))}")
+    known = [*CASES, *workloads.SHAPES]
+    if unknown := set(cases) - set(known):
+        raise TailraceError(f"--cases must be among {', '.join(known)}, not {', '.join(sorted(unknown))}")
     proposer = engine.draft_model or ("its MTP layer" if engine.mtp_speculation else None)
     subject = Engine(dataclasses.replace(engine, ngram_speculation=proposer is None))
     plain, drafting = None, subject._core.plugins[0]
@@ -59,15 +79,12 @@ def benchmark(
         timed(subject, side, [Request(prompt="Warm up, " * 8, sampling=Sampling(max_tokens=8))])
 
     for name in cases:
-        prompts, limit = CASES[name]
         scheduler = subject._core.scheduler
         scheduler.accepted_tokens = scheduler.drafted_tokens = 0
         rounds = []
         for number in range(repeats):
-            sampling = Sampling(max_tokens=max_tokens or limit, temperature=temperature, seed=number)
-            requests = [
-                Request(messages=[{"role": "user", "content": text}], sampling=sampling) for text in prompts
-            ]
+            sampling = Sampling(max_tokens=max_tokens, temperature=temperature, seed=number)
+            requests = requests_of(name, sampling, subject._core.info.vocabulary_size)
             runs = {
                 side: timed(subject, side, requests) for side in (plain, drafting)[:: -1 if number % 2 else 1]
             }

@@ -1,13 +1,14 @@
 """What a benchmark sends: a named shape filled with seeded tokens, or the lines of a JSONL file."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
 from tailrace import Request, Sampling, TailraceError
+from tailrace_engine import EngineConfig
 
 _FIRST_ORDINARY_TOKEN = 256  # most vocabularies keep their special tokens at one end or the other
 _LAST_ORDINARY_TOKEN = 30_000
@@ -47,6 +48,11 @@ SHAPES = {
     "long-prompt": Shape(4, prompt=(2048, 2048), output=(16, 16)),
 }
 WARM_UP = Shape(8, prompt=(16, 128), output=(4, 16))
+
+
+def without_default_drafts(config: EngineConfig) -> EngineConfig:
+    """A model often loops after random tokens, and n-gram drafts would then flatter its speed."""
+    return replace(config, ngram_speculation=bool(config.ngram_speculation))
 
 
 def ordinary_tokens(vocabulary_size: int) -> range:

@@ -12,7 +12,7 @@ from benchmarks.figures import Trace
 from benchmarks.peers.channel import serve
 from benchmarks.targets import Send
 from benchmarks.targets.script import generating_script
-from benchmarks.workloads import Job
+from benchmarks.workloads import Job, without_default_drafts
 from tailrace import TailraceError
 from tailrace_engine import EngineConfig
 
@@ -33,7 +33,8 @@ def step_through(engine: "Engine", jobs: list[Job], sampling: dict[str, Any]) ->
 
 
 def bare_engine(config: EngineConfig) -> AbstractAsyncContextManager[Send]:
-    return generating_script([sys.executable, "-m", __name__, msgspec.json.encode(config).decode()])
+    encoded = msgspec.json.encode(without_default_drafts(config)).decode()
+    return generating_script([sys.executable, "-m", __name__, encoded])
 
 
 def _serve(config: str) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.figures import Trace
 from benchmarks.processes import Child
 from benchmarks.targets import Send
-from benchmarks.workloads import Job
+from benchmarks.workloads import Job, without_default_drafts
 from tailrace import AsyncClient
 from tailrace.redis_io.keys import DEFAULT_NAMESPACE, DEFAULT_QUEUE
 from tailrace.redis_io.private_redis import PrivateRedis
@@ -35,7 +35,8 @@ async def stream_all(client: AsyncClient, jobs: list[Job], sampling: dict[str, A
 
 
 def start_worker(config: EngineConfig, redis_url: str) -> Child:
-    options = {"namespace": DEFAULT_NAMESPACE, "queue": DEFAULT_QUEUE, "drain_seconds": 0, **asdict(config)}
+    options = {"namespace": DEFAULT_NAMESPACE, "queue": DEFAULT_QUEUE, "drain_seconds": 0}
+    options |= asdict(without_default_drafts(config))
     flags = [
         f"--{name.replace('_', '-')}={value}"
         for name, given in options.items()
