@@ -60,6 +60,7 @@ def stack(tiny_model, tmp_path_factory):
         assert [process.wait(60) for process in ours.values()] == [0, 0]
 
 
+@pytest.mark.slow
 def test_the_services_answer_a_call_and_let_no_one_in_without_the_secrets(stack):
     body = {"model": "default", "prompt": "Paris is", "max_tokens": 5, "ignore_eos": True}
     with stack.http() as http:

@@ -35,6 +35,7 @@ def descendants_once_started(process):
     return [child.pid for child in found]
 
 
+@pytest.mark.slow
 def test_the_demo_answers_every_question_and_leaves_no_process(tiny_model):
     with started_demo("--model", tiny_model) as process:
         started = descendants_once_started(process)

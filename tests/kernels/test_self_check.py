@@ -76,6 +76,7 @@ def operations(names):
     return {name.partition(" (")[0] for name in names.splitlines()}
 
 
+@pytest.mark.slow
 def test_a_decoder_passes_with_each_operation_that_it_calls(checked, tmp_path, monkeypatch):
     multiply_in_order(monkeypatch)
     monkeypatch.setattr(kv_cache, "LONG_CONTEXT", 600)

@@ -38,6 +38,7 @@ def assert_embeds(row, expected):
     np.testing.assert_allclose([item["embedding"] for item in body(row)["data"]], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_rows_of_each_pooling_form_are_served_and_resumed(batch, folder, direct):
     content = jsonl(
         floats={"method": "POST", "url": "/v1/embeddings", "body": {"input": TEXTS}},

@@ -34,6 +34,7 @@ def test_the_plain_formats_have_the_queues_text(client, direct):
     assert checked(client.audio.translations.create(**CALL)).text == translated
 
 
+@pytest.mark.slow
 def test_the_timed_formats_have_the_queues_segments_over_several_windows(client, direct):
     sound = as_file(np.concatenate([noise(1), np.zeros(38 * RATE), noise(1)]), format="FLAC")
     sampling = {"logprobs": 0, "temperature": 1, "seed": 3}  # At this temperature no window is retried.

@@ -124,6 +124,7 @@ def torchrun(folder, node, nodes, *flags):
         print(log.read_text()[-4000:], file=sys.stderr)
 
 
+@pytest.mark.slow
 async def test_torchrun_joins_ranks_as_if_on_two_hosts_and_a_signal_drains_them(
     queue, redis_url, model, rig, tmp_path
 ):

@@ -86,6 +86,7 @@ def test_stages_serve_adapters_embeddings_pooling_and_drafts_with_the_same_bits(
     assert staged._core.load().accepted_tokens
 
 
+@pytest.mark.slow
 def test_tensor_parallel_ranks_agree_within_rounding_and_batching_changes_no_bit(tmp_path):
     """Four ranks share two KV heads, and neither the MLP nor the vocabulary divides evenly."""
     sizes = {"intermediate_size": 150, "vocab_size": 387, "attention_bias": True, "mlp_bias": True}

@@ -54,6 +54,7 @@ def test_real_scores_match_sentence_transformers():
         assert_close(found[:, 0], expected)
 
 
+@pytest.mark.slow
 def test_a_real_classifier_whose_vocabulary_is_a_vocab_txt_matches_transformers():
     name, cache = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", reference_cache()
     texts = ["I loved this wonderful film.", "A dull, endless mess."]

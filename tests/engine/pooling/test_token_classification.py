@@ -69,6 +69,7 @@ def test_scores_on_triton_match_transformers(tagger):
     assert_close(pool(rig, core, inputs=inputs).pooled, logits_of(model, inputs).softmax(1))
 
 
+@pytest.mark.slow
 def test_real_scores_offsets_and_entities_match_the_pipeline():
     texts = [
         "My name is Wolfgang and I live in Berlin.",

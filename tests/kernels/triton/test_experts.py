@@ -68,7 +68,7 @@ def test_more_pairs_than_a_chunk_are_sorted_in_order(kernels):
     assert starts.tolist() == (counts.cumsum(0) - counts).tolist()
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_every_build_for_a_real_model_is_sound(model):
     command = [sys.executable, "-Werror", "-m", "tests.kernels.triton_experts", model]

@@ -195,7 +195,7 @@ def test_the_check_at_start_has_a_case_for_each_format_and_finds_a_fault_in_one(
     ]
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_every_build_for_a_real_model_is_sound(model):
     command = [sys.executable, "-Werror", "-m", "tests.kernels.triton_packed", model]

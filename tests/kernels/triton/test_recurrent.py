@@ -39,7 +39,7 @@ def test_rows_that_are_not_contiguous_are_refused(case):
         case.call(kernels, rows, case.empty_states(kernels, 1), batch)
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_a_model_compiles_once_for_ampere_and_hopper_without_spills(model):
     command = [sys.executable, "-Werror", "-m", "tests.kernels.triton_recurrent", model]
