@@ -15,7 +15,7 @@ from tailrace.gateway.tenants.api_keys import ANYONE, ApiKey
 from tailrace.gateway.tokenizer import RemoteTokenizer
 from tailrace.redis_io.keys import DEFAULT_QUEUE, QueueKeys
 from tailrace.redis_io.retry import Link, SingleFlight, end_tasks
-from tailrace.routing.routes import logical_names, read_route
+from tailrace.routing.routes import logical_names, logical_names_among, read_route
 from tailrace.safe_text import excerpt
 from tailrace.wire.errors import RedisAccessError, RequestError, TailraceError
 
@@ -66,13 +66,18 @@ class Queues:
     def known(self) -> list[Queue]:
         return list(self._queues.values())
 
-    async def all(self) -> list[Queue]:
-        if not self._options.queue and time.monotonic() >= self._next_scan_at:
+    async def all(self, wanted: str = DEFAULT_QUEUE) -> list[Queue]:
+        """A new queue appears with the next scan, or at once if it is the default or the `wanted` one."""
+        if self._options.queue:
+            return self.known()
+        if time.monotonic() >= self._next_scan_at:
             await self._discover()
+        if unknown := {wanted, DEFAULT_QUEUE} - self._queues.keys():
+            self._add(await self.link.call(logical_names_among, self._options.namespace, unknown))
         return self.known()
 
-    async def model_names(self, key: ApiKey = ANYONE) -> list[str]:
-        queues = sorted(await self.all(), key=lambda queue: queue.keys.queue)
+    async def model_names(self, key: ApiKey = ANYONE, wanted: str = DEFAULT_QUEUE) -> list[str]:
+        queues = sorted(await self.all(wanted), key=lambda queue: queue.keys.queue)
         await self._read_models()
         announced = sorted(model for queue in queues for model in queue.models)
         adapters = sorted(adapter for queue in queues for adapter in queue.adapters)
@@ -104,7 +109,7 @@ class Queues:
                 await self.model_names()  # The model's workers may have moved to a queue not yet known.
         if key.may_use(model) and (queue := self.named(model)):
             return queue
-        names = await self.model_names(key)
+        names = await self.model_names(key, wanted=model)
         if key.may_use(model) and (queue := self.named(model)):
             return queue
         advice = f"use one of {excerpt(', '.join(names), 300)}" if names else "start a worker first"
@@ -131,10 +136,13 @@ class Queues:
 
     async def _scan(self, redis: Any) -> None:
         started = time.monotonic()
-        for name in await logical_names(redis, self._options.namespace):
+        self._add(await logical_names(redis, self._options.namespace))
+        self._next_scan_at = time.monotonic() + _PAUSE_AFTER_SCAN * (time.monotonic() - started)
+
+    def _add(self, names: list[str]) -> None:
+        for name in names:
             if name not in self._queues:
                 self._queues[name] = Queue(name, self.link, self._options)
-        self._next_scan_at = time.monotonic() + _PAUSE_AFTER_SCAN * (time.monotonic() - started)
 
     async def _refresh_models(self) -> None:
         async def ask(queue: Queue) -> None:

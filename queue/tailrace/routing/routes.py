@@ -149,6 +149,25 @@ async def logical_names(redis: Any, namespace: str) -> list[str]:
                 used.add(name)
             elif key == keys.route.encode():
                 routed.add(name)
+    return await _logical(redis, namespace, used, routed)
+
+
+async def logical_names_among(redis: Any, namespace: str, candidates: Iterable[str]) -> list[str]:
+    """Those of `logical_names` that are among the candidates, found without a scan."""
+    wanted = set(filter(is_valid_name, candidates))
+    first_shards = {shard[1] for shard in map(_LATER_SHARD.fullmatch, wanted) if shard}
+    queues = [QueueKeys(namespace, name) for name in wanted | first_shards]
+    keys = [key for queue in queues for key in (queue.requests, queue.route)]
+    replies = await pipelined(redis, (("EXISTS", key) for key in keys))
+    # A key that the ACL forbids gives an error, and counts as missing.
+    present = {key for key, reply in zip(keys, replies, strict=True) if reply == 1}
+    used = {queue.queue for queue in queues if queue.requests in present}
+    routed = {queue.queue for queue in queues if queue.route in present}
+    return [name for name in await _logical(redis, namespace, used, routed) if name in wanted]
+
+
+async def _logical(redis: Any, namespace: str, used: set[str], routed: set[str]) -> list[str]:
+    """The names in `used` have a request stream, and those in `routed` have a route."""
     names = {name for name in used if not ((shard := _LATER_SHARD.fullmatch(name)) and shard[1] in routed)}
     for name in routed - names:
         with suppress(TailraceError):  # a damaged route fails only whoever uses that name

@@ -56,7 +56,7 @@ def test_the_gateway_and_a_batch_give_the_models_own_summary(served, redis_url, 
     assert len(expected.outputs[0].token_ids) > 16  # That is the default of completions for other models.
     with (
         WorkerProcess(redis_url, rig.checkpoint.folder) as worker,
-        GatewayProcess(redis_url, "--queue=default") as gateway,
+        GatewayProcess(redis_url) as gateway,
         gateway.http(None) as http,
     ):
         worker.wait_until_ready()

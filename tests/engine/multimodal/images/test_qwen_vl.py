@@ -367,7 +367,7 @@ def test_the_gateway_serves_and_counts_images_and_video(rigs, redis_url):
     source = {"type": "base64", "media_type": "image/png", "data": image.partition(",")[2]}
     with (
         WorkerProcess(redis_url, rig.checkpoint.folder, device="cpu") as worker,
-        GatewayProcess(redis_url, *KEY_FLAGS, "--queue=default") as gateway,
+        GatewayProcess(redis_url, *KEY_FLAGS) as gateway,
         gateway.http() as http,
     ):
         worker.wait_until_ready()
