@@ -13,6 +13,7 @@ from tailrace.wire.messages import Failure, FinishReason, Metrics, Output, Reque
 from tailrace.wire.parsed import ParsedLengths
 from tailrace_engine.checkpoint.files import Checkpoint
 from tailrace_engine.frontend.hidden_states import HiddenStates
+from tailrace_engine.frontend.logprobs import PromptLogprobs, append_logprobs
 from tailrace_engine.frontend.pacing import CumulativePacer
 from tailrace_engine.frontend.parsing.parsed_output import ParsedOutput
 from tailrace_engine.frontend.progress import (
@@ -23,6 +24,7 @@ from tailrace_engine.frontend.progress import (
     decode_progress,
 )
 from tailrace_engine.frontend.sampling_params import num_outputs, num_samples, output_kind, stop_strings
+from tailrace_engine.frontend.stop_strings import StopStrings
 from tailrace_engine.frontend.tokenizer import Detokenizer, Tokenizer
 from tailrace_engine.messages import BeamMove, CoreRequest, RequestUpdate, StepOutput, TokenLogprobs
 from tailrace_engine.sampling.beam_search import BeamSearch
@@ -262,7 +264,7 @@ class GenerationState:
             samples = sorted(samples, key=lambda sample: -(sample.cumulative_logprob or 0.0))
         return samples[: self.n]
 
-    def _add_prompt_logprobs(self, prompt: "PromptLogprobs", update: RequestUpdate) -> None:
+    def _add_prompt_logprobs(self, prompt: PromptLogprobs, update: RequestUpdate) -> None:
         prompt.add(update.prompt_logprobs or [])
         if prompt.is_complete:
             self._unsaved.prompt_logprobs, prompt.to_store = prompt.to_store, []
@@ -377,7 +379,7 @@ class SampleState:
         if logprobs is not None:
             self.cumulative_logprob = (self.cumulative_logprob or 0.0) + logprobs.logprobs[0]
             if self._logprobs is not None:
-                _append_logprobs(self._logprobs, logprobs, self._tokenizer)
+                append_logprobs(self._logprobs, logprobs, self._tokenizer)
                 if self._saves_logprobs:
                     self._unsaved_logprobs.append(logprobs)
         reason = self._params.finish_reason(token_id, len(self.token_ids))
@@ -456,85 +458,10 @@ class SampleState:
         self.cumulative_logprob, self._unsaved_logprobs = saved.cumulative_logprob, []
 
 
-class StopStrings:
-    """Finds stop strings in streamed text, and holds back whatever may turn out to start one."""
-
-    def __init__(self, stops: list[str], include_match: bool) -> None:
-        self.matched: str | None = None
-        self._stops, self._include_match = stops, include_match
-        self._first_characters = {stop[0] for stop in stops}
-        self._held = ""
-
-    def push(self, text: str, may_stop: bool) -> str:
-        """Returns the text that is safe to send. Once `matched` is set, the output has ended."""
-        window = self._held + text
-        if may_stop:
-            # Of the matches that end in the new text, the first to end wins, then the first listed.
-            end = len(window) + 1
-            for stop in self._stops:
-                start = window.find(stop, max(0, len(self._held) - len(stop) + 1))
-                if start >= 0 and start + len(stop) < end:
-                    self.matched, end = stop, start + len(stop)
-            if self.matched is not None:
-                self._held = ""
-                return window[: end if self._include_match else end - len(self.matched)]
-        hold_from = next(
-            (start for start in range(len(window)) if self._starts_a_stop(window, start)), len(window)
-        )
-        self._held = window[hold_from:]
-        return window[:hold_from]
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
-
-    def _starts_a_stop(self, window: str, start: int) -> bool:
-        if window[start] not in self._first_characters:
-            return False
-        tail = window[start:]
-        return any(stop.startswith(tail) for stop in self._stops)
-
-
 def _source_tokens(request: CoreRequest) -> list[int] | None:
     """The caller's prompt, if that went to an encoder."""
     source = request.encoder_input
     return source.content if source and source.length else None
-
-
-def _append_logprobs(logprobs: Logprobs, token: TokenLogprobs, tokenizer: Tokenizer | None) -> None:
-    """Add a position, listing the chosen token once. Without a tokenizer, tokens get no text."""
-    token_ids, values, ranks = token.token_ids, token.logprobs, [token.rank, *range(1, len(token.token_ids))]
-    if token.rank < len(token_ids):
-        again = token.rank
-        token_ids, values = token_ids[:again] + token_ids[again + 1 :], values[:again] + values[again + 1 :]
-        del ranks[again]
-    if tokenizer is None:
-        logprobs.append_flat(token_ids, values, ranks, [None] * len(token_ids))
-        return
-    texts = list(map(tokenizer.token_text, token_ids))
-    logprobs.append_flat(token_ids, values, ranks, texts)
-    for token_id, text in zip(token_ids, texts, strict=True):
-        if "\ufffd" in text:
-            logprobs.token_bytes[str(token_id)] = list(tokenizer.token_bytes(token_id))
-
-
-class PromptLogprobs:
-    """Gathers the logprobs of a prompt's tokens as its chunks are computed."""
-
-    def __init__(self, tokenizer: Tokenizer | None, prompt_length: int, *, is_sent_later: bool) -> None:
-        self.logprobs = Logprobs()
-        self.logprobs.append(None)  # The first token has no logprob.
-        self.is_complete = False
-        self._tokenizer, self._prompt_length = tokenizer, prompt_length
-        self.to_store: list[TokenLogprobs] = []  # Progress needs them only if a later result includes them.
-        self._is_sent_later = is_sent_later
-
-    def add(self, tokens: list[TokenLogprobs]) -> None:
-        for token in tokens:
-            _append_logprobs(self.logprobs, token, self._tokenizer)
-        if self._is_sent_later:
-            self.to_store += tokens
-        self.is_complete = len(self.logprobs) == self._prompt_length
 
 
 def token_matrix(rows: list[list[int]]) -> np.ndarray:

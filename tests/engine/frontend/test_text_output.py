@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from tailrace_engine.checkpoint.files import Checkpoint
 from tailrace_engine.frontend import pacing
-from tailrace_engine.frontend.output_processor import StopStrings
+from tailrace_engine.frontend.stop_strings import StopStrings
 from tailrace_engine.frontend.tokenizer import Detokenizer, Tokenizer
 from tailrace_engine.messages import CoreInfo, RequestUpdate, StepOutput, TokenLogprobs
 from tests.support.checkpoints import VOCABULARY
