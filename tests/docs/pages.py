@@ -81,5 +81,5 @@ PAGES = {
 # These are beside the code, for maintainers. Their references are checked, and their blocks are not run.
 CODE_READMES = {
     f"{folder}/README.md": Page(REPOSITORY / folder / "README.md")
-    for folder in ("benchmarks", "benchmarks/gpu_check", "deploy", "kernels", "queue", "tests")
+    for folder in ("benchmarks", "benchmarks/gpu_check", "deploy", "engine", "kernels", "queue", "tests")
 }
