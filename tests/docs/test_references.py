@@ -115,3 +115,8 @@ def test_the_table_of_models_has_each_family_on_our_layers_and_says_which_read_i
     assert listed.keys() == {*DECODERS, *SEQ2SEQ, *FAMILIES, *_ENCODER_MODEL_TYPES, SPEECH_MODEL_TYPE}
     reading = {name for name, does in listed.items() if "images" in does and not name.endswith("_text")}
     assert reading == FAMILIES.keys()
+
+
+@each_page
+def test_no_merge_conflict_is_left(page):
+    assert re.findall(r"^[<>]{7} .*", page.path.read_text(encoding="utf-8"), re.MULTILINE) == []
