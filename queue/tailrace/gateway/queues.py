@@ -33,6 +33,7 @@ class Queue:
         self.client = AsyncClient(
             options.redis, queue=name, namespace=options.namespace, derive_affinity=options.derive_affinity
         )
+        self.client._link.assume_reachable()  # A gateway takes no call until its Redis has answered.
         self.admission = Admission(link, self.keys, self.client, options.max_queue_length)
         self.tokenizer = RemoteTokenizer(self.link, self.client)
         self.has_workers = self.is_alias = False

@@ -145,6 +145,10 @@ class Link:
             if isinstance(reply, Exception):
                 raise explain(reply, self._url)
 
+    def assume_reachable(self) -> None:
+        """For a URL that another link has reached. A failure of the first call is then an outage."""
+        self._state.has_answered = True
+
     def check_open(self) -> None:
         if self._state.is_closed:
             raise TailraceError("the client is closed")

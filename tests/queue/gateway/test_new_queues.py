@@ -1,4 +1,4 @@
-"""A gateway finds the queues that appear after its last scan of Redis."""
+"""A gateway serves a queue from its first call, also one that appeared after the last scan of Redis."""
 
 from contextlib import aclosing
 
@@ -11,6 +11,7 @@ from tailrace.gateway.queues import Queues
 from tailrace.redis_io.keys import QueueKeys
 from tailrace.routing.aliases import point_alias
 from tailrace.routing.shards import ensure_shards
+from tests.support.redis import FaultyProxy, RedisServer
 
 
 @pytest.fixture
@@ -47,3 +48,16 @@ async def test_a_later_shard_and_an_unknown_name_are_no_models(queues, redis_url
             await queues.for_model(name)
     assert queues.known() == []
     assert (await queues.for_model("wide")).keys.queue == "wide"
+
+
+async def test_a_queues_first_call_outlasts_a_cut_connection():
+    with RedisServer() as server:
+        async with (
+            FaultyProxy(server) as proxy,
+            aclosing(Queues(GatewayOptions(redis=proxy.url, queue=("default",)))) as queues,
+        ):
+            await queues.model_names()
+            proxy.drop_reply_to(b"tailrace:{default}")
+            await (await queues.for_model("default")).client.submit("a")
+            assert proxy.replies_dropped == 1
+            assert await queues.link.execute("XLEN", QueueKeys().requests) == 1
