@@ -199,7 +199,7 @@ class FaultyProxy:
         async def forward(reader, writer):
             nonlocal doomed
             with suppress(OSError):
-                while data := await reader.read(2**16):
+                while (data := await reader.read(2**16)) and not writer.is_closing():
                     if reader is not from_client and doomed:
                         self.replies_dropped += 1
                         break
