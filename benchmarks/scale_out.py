@@ -40,7 +40,8 @@ async def simulated(model: str, workers: int, step_seconds: float, sequences: in
             prompt=SIMULATED_PROMPT_TOKENS,
             output=SIMULATED_OUTPUT_TOKENS,
         ) as fleet:
-            fleet.add_readers(sequences)
+            # A larger fleet turns its backlog over sooner, and some of it must outlast a worker's joining.
+            fleet.add_readers(sequences * max(1, workers // 4))
             for count in range(1, workers + 1):
                 fleet.add_readers(sequences)
                 joins.append(await join_seconds(fleet, await fleet.add_worker()))
