@@ -1,7 +1,7 @@
 """The README, the changelog and the pages of docs/, read into code blocks, prose and headings.
 
 Every fence names its language. `python` and `sh` blocks are run, unless the line above the fence is
-`<!-- not run: REASON -->`. Those of performance.md are benchmarks, and are never run.
+`<!-- not run: REASON -->`. Those of the performance pages are benchmarks, and are never run.
 """
 
 import re
@@ -12,7 +12,6 @@ from pathlib import Path
 
 from tests.support.workers import REPOSITORY
 
-BENCHMARKS_PAGE = "performance.md"
 _BLOCK = re.compile(
     r"^(?: *<!-- not run: (?P<excuse>.+) -->\n)?"
     r"(?P<indent> *)```(?P<language>.*)\n(?P<code>(?:.*\n)*?)(?P=indent)```$",
@@ -40,6 +39,10 @@ class Page:
     @property
     def name(self):
         return self.path.name
+
+    @property
+    def gives_figures(self):
+        return self.name.startswith("performance")
 
     @cached_property
     def text(self):
@@ -71,7 +74,7 @@ class Page:
     def _block(self, match):
         line = self.text.count("\n", 0, match.start("language")) + 1
         code = re.sub(f"^{match['indent']}", "", match["code"], flags=re.MULTILINE)
-        excuse = "a benchmark" if self.name == BENCHMARKS_PAGE else match["excuse"]
+        excuse = "a benchmark" if self.gives_figures else match["excuse"]
         return Block(f"{self.name}:{line}", match["language"], code, excuse)
 
 

@@ -10,7 +10,7 @@ from tailrace.cli import build_app
 from tailrace_engine.checkpoint.files import _ENCODER_MODEL_TYPES, SPEECH_MODEL_TYPE
 from tailrace_engine.checkpoint.vision.families import FAMILIES
 from tailrace_engine.models.registry import DECODERS, SEQ2SEQ
-from tests.docs.pages import BENCHMARKS_PAGE, CODE_READMES, PAGES
+from tests.docs.pages import CODE_READMES, PAGES
 from tests.support.workers import REPOSITORY
 
 SOURCE_FOLDERS = (
@@ -87,7 +87,7 @@ def test_named_paths_and_modules_exist(page, sources):
 def test_flags_and_commands_in_prose_exist(page, flags):
     ours = [span for span in page.code_spans if span.startswith(("--", "tailrace "))]
     # The lone flags of these pages are those of benchmarks and of other servers.
-    if page in (PAGES[BENCHMARKS_PAGE], CODE_READMES["benchmarks/README.md"]):
+    if page.gives_figures or page == CODE_READMES["benchmarks/README.md"]:
         ours = [span for span in ours if span.startswith("tailrace ")]
     assert {flag for span in ours for flag in FLAG.findall(span)} - flags == set()
     commands = {span.split()[1] for span in ours if re.match("tailrace [a-z]", span)}
