@@ -177,7 +177,9 @@ async def test_dead_entries_are_listed_and_retried_across_shards(make_holder, ta
     await redis.set(shards[1].blob(id, 1), b"tensor", ex=60)
     await RawQueue(redis, shards[1]).add(id, {"prompt": "Hi"}, aux1_ref="")
     await RawQueue(redis, shards[2]).add("no id", {})
-    await fail(holder, *await holder.take())
+    (claim,) = await holder.take()
+    await asyncio.sleep(0.005)  # Entries of two shards are ordered only to the millisecond.
+    await fail(holder, claim)
     assert await tailrace("inspect", id) == f"{id}@{shards[1].queue}: dead, 1 attempt: why"
     rejected, failed = (line.split()[0] for line in (await tailrace("dead")).splitlines())
     assert "no id" in await tailrace("dead", "show", rejected)
